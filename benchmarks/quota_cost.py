@@ -19,8 +19,8 @@ import openai
 import otel_budget
 from benchmarks import rig
 from otel_budget import Quota
-from otel_budget._quotas.store import Amount
-from otel_budget._state import state
+from otel_budget._budgets.stores.store import Amount
+from otel_budget._calls.state import state
 from tests.servers.redis_server import RedisServer
 
 QUOTA = Quota(per="user.id", window="month", max_cost=10_000)
@@ -46,11 +46,11 @@ class Case:
     def populate(self):
         """Give every user an account, many in each step."""
         self.select()
-        [rule], keeper = state.quotas.rules, state.quotas.keeper
+        [rule], client = state.quotas.rules, state.quotas.store_client
         for first in range(0, self.users, 500):
             accounts = [rule.budget(f"user-{n}").account for n in range(first, min(first + 500, self.users))]
-            keeper.store.settle(keeper.new_id(), accounts, Amount(1, 1, 1))
-        keeper.store.tidy()
+            client.store.settle(client.new_id(), accounts, Amount(1, 1, 1))
+        client.store.tidy()
 
 
 class Caller:
@@ -70,7 +70,7 @@ class Caller:
                 with case.run():
                     self._completions.create(**REQUEST)
         if state.quotas:
-            state.quotas.keeper.flush(5)
+            state.quotas.store_client.flush(5)
 
     async def _call_async(self, case, times):
         for _ in range(times):

@@ -11,7 +11,7 @@ from pathlib import Path
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.trace import NonRecordingSpan, SpanContext, SpanKind, TraceFlags, set_span_in_context
 
-from otel_budget._files.otlp import encode_line
+from otel_budget._telemetry.trace_files.otlp import encode_line
 
 spans = int(sys.argv[1]) if sys.argv[1:] else 1_000_000
 attributes = {

@@ -21,8 +21,8 @@ from opentelemetry.trace import use_span
 
 import otel_budget
 from benchmarks import rig
-from otel_budget import _faults
-from otel_budget._ledger import ledger
+from otel_budget._budgets import ledger
+from otel_budget._util import faults
 from tests.provider import Canned, FakeProvider
 from tests.support import PROMPT
 
@@ -175,7 +175,7 @@ def main(arguments=None):
     parser.add_argument("--tasks", type=int, default=5_000, help="0 skips the chaos load")
     parser.add_argument("--seed", type=int, default=1)
     options = parser.parse_args(arguments)
-    _faults.reraise = True
+    faults.reraise = True
     logging.getLogger("otel_budget").setLevel(logging.ERROR)
     if options.traces:
         memory(options.traces)

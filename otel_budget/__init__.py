@@ -1,8 +1,15 @@
 """Cost, token and turn limits for LLM agents, with OpenTelemetry GenAI spans and metrics."""
 
-from ._config.limits import Threshold
-from ._config.quota import Quota
-from ._errors import (
+from otel_budget._adapters.tracers.processor import BudgetSpanProcessor
+from otel_budget._api.block import agent, budget
+from otel_budget._api.instrument import flush, instrument, uninstrument
+from otel_budget._api.manual import check, record
+from otel_budget._api.middleware import BudgetMiddleware
+from otel_budget._api.quota_status import QuotaStatus, quota_status, reset_quota
+from otel_budget._api.run import Run, current
+from otel_budget._config.limits import Threshold
+from otel_budget._config.quota import Quota
+from otel_budget._errors import (
     ErrorAgent,
     ErrorBudget,
     ErrorBusy,
@@ -12,16 +19,9 @@ from ._errors import (
     ErrorStore,
     ErrorUnpriced,
 )
-from ._files.exporter import FileSpanExporter
-from ._instrument import flush, instrument, uninstrument
-from ._processor import BudgetSpanProcessor
-from ._runs.block import agent, budget
-from ._runs.manual import check, record
-from ._runs.middleware import BudgetMiddleware
-from ._runs.quota_status import QuotaStatus, quota_status, reset_quota
-from ._runs.run import Run, current
-from ._testing.session import Session, session
-from ._usage import Remaining, Usage
+from otel_budget._telemetry.trace_files.exporter import FileSpanExporter
+from otel_budget._testing.session import Session, session
+from otel_budget._usage import Remaining, Usage
 
 __all__ = [
     "BudgetMiddleware",

@@ -5,7 +5,7 @@ from __future__ import annotations
 from datetime import datetime
 from typing import Any, ClassVar
 
-from ._usage import Usage
+from otel_budget._usage import Usage
 
 
 class ErrorAgent(RuntimeError):

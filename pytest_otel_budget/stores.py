@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 
 import pytest
 
-_VARIABLE = "_OTEL_BUDGET_TEST_STORES"  # otel_budget._quotas.under_test reads this, and `rules`
+_VARIABLE = "_OTEL_BUDGET_TEST_STORES"  # otel_budget._budgets.stores.under_test reads this, and `rules`
 _OUTSIDE_TESTS = os.environ.get("PYTEST_CURRENT_TEST")  # None, unless a test started this pytest
 
 rules: str | None = None
@@ -64,7 +64,7 @@ def _values_in_test_code() -> tuple[list[object], list[object]]:
             if code.co_name != "<module>":  # which may have imported the app's settings
                 mentioned += (*code.co_consts, *map(frame.f_globals.get, code.co_names))
                 mentioned += (value for name, value in frame.f_locals.items() if name.isidentifier())  # not pytest's
-        is_instrument = frame.f_globals.get("__name__") == "otel_budget._instrument"
+        is_instrument = frame.f_globals.get("__name__") == "otel_budget._api.instrument"
         store = frame.f_locals.get("settings", {}).get("store") if is_instrument else None
     return passed, mentioned
 

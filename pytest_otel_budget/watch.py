@@ -8,11 +8,11 @@ from typing import Any
 
 import pytest
 
+from otel_budget._budgets.decision import used_up
+from otel_budget._budgets.refusals import limit_error
 from otel_budget._guard.guard import Guard
-from otel_budget._ledger.decision import used_up
-from otel_budget._ledger.refusals import limit_error
-from otel_budget._money import to_usd
 from otel_budget._testing.session import AmbientSession, Session, session
+from otel_budget._util.money import to_usd
 
 from .baseline import Used
 from .markers import our_markers

@@ -5,7 +5,7 @@ import openai
 import pytest
 
 import otel_budget
-from otel_budget import _faults
+from otel_budget._util import faults
 from tests.provider import FakeProvider
 from tests.support import OFFLINE, App, Telemetry
 
@@ -19,7 +19,7 @@ os.environ.update(OFFLINE)
 @pytest.fixture(autouse=True)
 def clean_slate(monkeypatch, tmp_path_factory):
     """The library's guards re-raise, so that they cannot hide a bug from the suite."""
-    monkeypatch.setattr(_faults, "reraise", True)
+    monkeypatch.setattr(faults, "reraise", True)
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
     yield
     otel_budget.uninstrument()
@@ -28,7 +28,7 @@ def clean_slate(monkeypatch, tmp_path_factory):
 @pytest.fixture
 def guards_on(clean_slate, monkeypatch):
     """For tests of the guards themselves: faults are logged, as they are for users."""
-    monkeypatch.setattr(_faults, "reraise", False)
+    monkeypatch.setattr(faults, "reraise", False)
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Imports follow the layers in docs/architecture.md, and leave other modules' private names alone."""
+"""Imports follow the tiers in docs/architecture.md, and leave other modules' private names alone."""
 
 import ast
 import re
@@ -18,29 +18,37 @@ def graph():
 
 
 @pytest.fixture(scope="module")
-def layer_of():
+def tier_of():
     page = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
     rows = re.findall(r"^\| (\d+) \| (.*?) \|", page, re.MULTILINE)
-    return {part: int(layer) for layer, parts in rows for part in re.findall(r"\w+", parts)}
+    return {part: int(tier) for tier, parts in rows for part in re.findall(r"\w+", parts)}
 
 
 def part_of(module):
     return module.removeprefix("otel_budget.").partition(".")[0]
 
 
-def test_every_part_has_a_layer(graph, layer_of):
-    assert set(map(part_of, graph.find_children("otel_budget"))) == layer_of.keys()
+def test_every_part_has_a_tier(graph, tier_of):
+    assert set(map(part_of, graph.find_children("otel_budget"))) == tier_of.keys()
 
 
-def test_imports_point_down(graph, layer_of):
-    layers = layer_of | {"otel_budget": max(layer_of.values()) + 1}
+def test_imports_point_down(graph, tier_of):
+    tiers = tier_of | {"otel_budget": max(tier_of.values()) + 1}
     upward = {
         (module, imported)
         for module in graph.modules
         for imported in graph.find_modules_directly_imported_by(module)
-        if part_of(module) != part_of(imported) and layers[part_of(imported)] >= layers[part_of(module)]
+        if tiers[part_of(imported)] > tiers[part_of(module)]
     }
     assert not upward
+
+
+def test_no_part_is_in_a_cycle(graph, tier_of):
+    imports = {part: set() for part in tier_of}
+    for module in graph.modules - {"otel_budget"}:
+        imports[part_of(module)] |= set(map(part_of, graph.find_modules_directly_imported_by(module)))
+    others = {part: imported - {part} for part, imported in imports.items()}
+    assert set(TopologicalSorter(others).static_order()) == tier_of.keys()  # a cycle raises, and is named
 
 
 def test_no_module_is_part_of_a_cycle(graph):

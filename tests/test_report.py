@@ -20,8 +20,8 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 
 import otel_budget
 from otel_budget._cli.main import main
-from otel_budget._files import reader
-from otel_budget._files.exporter import FileSpanExporter
+from otel_budget._telemetry.trace_files import reader
+from otel_budget._telemetry.trace_files.exporter import FileSpanExporter
 from tests.provider import Canned
 
 DAY = 86_400

@@ -17,7 +17,7 @@ from opentelemetry.sdk.trace import SpanLimits, TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SimpleSpanProcessor, SpanExportResult
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
-from otel_budget._files.exporter import FileSpanExporter
+from otel_budget._telemetry.trace_files.exporter import FileSpanExporter
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs fork, signals or resource limits")
 
@@ -50,7 +50,7 @@ def start_script(folder, body, processor="SimpleSpanProcessor", **options):
     setup = f"""
         import os, sys
         from opentelemetry.sdk.trace import TracerProvider, export
-        from otel_budget._files.exporter import FileSpanExporter
+        from otel_budget._telemetry.trace_files.exporter import FileSpanExporter
         provider = TracerProvider()
         provider.add_span_processor(export.{processor}(FileSpanExporter(sys.argv[1], max_bytes=20_000)))
         def write(name):
@@ -216,7 +216,7 @@ def test_a_full_disk_damages_one_line_and_is_logged_once(tmp_path):
     assert sorted(span["name"] for line in whole for span in spans_of(line)) == ["after", "before"]
 
 
-@pytest.mark.parametrize("module", ["otel_budget._files.exporter", "otel_budget._cli.main"])
+@pytest.mark.parametrize("module", ["otel_budget._telemetry.trace_files.exporter", "otel_budget._cli.main"])
 def test_importing_loads_nothing_heavy(module):
     code = f"import sys, {module}; print(*{{'google.protobuf', 'rich', 'jinja2'}} & sys.modules.keys())"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""

@@ -8,31 +8,31 @@ from typing import Any
 
 from opentelemetry.trace import Span, StatusCode, set_span_in_context
 
-from .._context.scope import Scope
-from .._errors import ErrorAgent
-from .._faults import log, report_fault
-from .._ledger import ledger
-from .._ledger.budget import Budget, Demand, Hold
-from .._quotas.claim import Claim, bounded
-from .._state import state
-from .._telemetry import names
-from .._telemetry.metrics import Labels, Metrics
-from .._usage import Charge
-from . import thresholds
+from otel_budget._budgets import ledger
+from otel_budget._budgets.budget import Budget, Demand, Hold
+from otel_budget._budgets.quotas.reservation import QuotaReservation, bounded
+from otel_budget._calls import thresholds
+from otel_budget._calls.scope import Scope
+from otel_budget._calls.state import state
+from otel_budget._errors import ErrorAgent
+from otel_budget._telemetry import names
+from otel_budget._telemetry.metrics import Labels, Metrics
+from otel_budget._usage import Charge
+from otel_budget._util.faults import guard, log
 
 
-def claims_for(scope: Scope) -> list[Claim]:
-    return [book.claim(scope.attributes, scope.trace_id) for book in state.quota_books()]
+def reservations_for(scope: Scope) -> list[QuotaReservation]:
+    return [quota_set.reservation(scope.attributes, scope.trace_id) for quota_set in state.quota_sets()]
 
 
-def with_quotas(budgets: Sequence[Budget], claims: Sequence[Claim]) -> Sequence[Budget]:
-    for claim in claims:
-        budgets = [*budgets, *claim.budgets]
+def with_quotas(budgets: Sequence[Budget], reservations: Sequence[QuotaReservation]) -> Sequence[Budget]:
+    for reservation in reservations:
+        budgets = [*budgets, *reservation.budgets]
     return budgets
 
 
-def has_cost_limit(budgets: Sequence[Budget], claims: Sequence[Claim]) -> Budget | None:
-    for budget in with_quotas(budgets, claims):
+def has_cost_limit(budgets: Sequence[Budget], reservations: Sequence[QuotaReservation]) -> Budget | None:
+    for budget in with_quotas(budgets, reservations):
         if budget.limits.max_cost is not None and not budget.limits.dry_run:
             return budget
     return None
@@ -41,7 +41,7 @@ def has_cost_limit(budgets: Sequence[Budget], claims: Sequence[Claim]) -> Budget
 def settle(
     scope: Scope,
     hold: Hold,
-    claims: Sequence[Claim],
+    reservations: Sequence[QuotaReservation],
     charges: Sequence[Charge],
     provider: str,
     span: Span,
@@ -51,15 +51,15 @@ def settle(
 ) -> None:
     if not ledger.settle(hold, charges, answer=answer):
         return
-    if claims:
+    if reservations:
         cost = tokens = 0
         for charge in charges:
             cost += charge.cost
             tokens += charge.tokens.input + charge.tokens.output
         amount, announce = bounded(cost, tokens, hold.turns), partial(thresholds.announce_for_quota, scope, span)
-        for claim in claims:
-            if claim.budgets:
-                claim.settle(amount, announce, answer)
+        for reservation in reservations:
+            if reservation.budgets:
+                reservation.settle(amount, announce, answer)
     if charges and (metrics := state.providers.metrics()) is not None:
         metrics.count_charges(charges, provider, run_labels(metrics, scope) if scope.run else ())
     for observer in state.observers:
@@ -73,7 +73,7 @@ def settle(
 
 def charge_afterwards(
     scope: Scope,
-    claims: Sequence[Claim],
+    reservations: Sequence[QuotaReservation],
     charges: Sequence[Charge],
     turns: int,
     provider: str,
@@ -83,7 +83,7 @@ def charge_afterwards(
     """For usage that was never held, and so cannot be refused."""
     hold = ledger.reserve((*scope.budgets, state.process), (), Demand(turns=turns), None)
     assert isinstance(hold, Hold)
-    settle(scope, hold, claims, charges, provider, span, tools=tools)
+    settle(scope, hold, reservations, charges, provider, span, tools=tools)
 
 
 def run_labels(metrics: Metrics, scope: Scope) -> Labels:
@@ -109,7 +109,7 @@ def note_stop(
         if getattr(stopped, field) is None:
             first = True
             setattr(stopped, field, error if stopped.kind == "run" else _without_references(error))
-    try:
+    with guard("recording a refusal"):
         for observer in () if dry_run else state.observers:
             observer.stopped(budget, error)
         if dry_run and first:
@@ -121,8 +121,6 @@ def note_stop(
             metrics.count_refusal(labels, run_labels(metrics, scope))
         if parent is not None:
             _add_refusal_span(scope, error, parent, model, dict(labels))
-    except Exception:
-        report_fault("recording a refusal")
     return error
 
 

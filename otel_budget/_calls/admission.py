@@ -10,36 +10,36 @@ from threading import get_ident
 
 from opentelemetry.trace import Span
 
-from .._apis.api import Api, Request
-from .._apis.endpoint import Endpoint
-from .._apis.fields import Json
-from .._background import garbage
-from .._context.scope import Scope
-from .._errors import ErrorAgent
-from .._faults import log_once
-from .._ledger import ledger, refusals
-from .._ledger.budget import Budget, Demand, Hold
-from .._ledger.decision import CROWDED_OUTPUT, Measure, Refuse, Wait, would_refuse
-from .._ledger.line import Line, Waiter
-from .._prices.rates import Rates
-from .._quotas.claim import Claim
-from .._state import state
-from .._sync import current_worker, running_loop
-from . import accounting
-from .sizing import Sizing
-from .thresholds import past_cost_threshold
+from otel_budget._budgets import ledger, refusals
+from otel_budget._budgets.budget import Budget, Demand, Hold
+from otel_budget._budgets.decision import CROWDED_OUTPUT, Measure, Refuse, Wait, would_refuse
+from otel_budget._budgets.quotas.reservation import QuotaReservation
+from otel_budget._budgets.wait_queue import Waiter, WaitQueue
+from otel_budget._calls import accounting
+from otel_budget._calls.scope import Scope
+from otel_budget._calls.sizing import Sizing
+from otel_budget._calls.state import state
+from otel_budget._calls.thresholds import past_cost_threshold
+from otel_budget._errors import ErrorAgent
+from otel_budget._formats.api import Api, Request
+from otel_budget._formats.endpoint import Endpoint
+from otel_budget._formats.fields import Json
+from otel_budget._prices.rates import Rates
+from otel_budget._util.background import garbage
+from otel_budget._util.faults import log_once
+from otel_budget._util.sync import current_worker, running_loop
 
 _TOO_SHORT = 1_024  # with a cheaper model at hand, an answer held to less than this does not fit
 _PATIENCE_SECONDS = 1.0
 
-Obstacle = tuple[Budget, Line]
+Obstacle = tuple[Budget, WaitQueue]
 
 
 class Admission:
     hold: Hold | None = None
     rates: Rates | None = None  # what the hold was priced at
     cost_limit: Budget | None = None
-    claims: Sequence[Claim] = ()
+    reservations: Sequence[QuotaReservation] = ()
     maximum: int | None = None  # what we put on the request, if anything
     asked_model: str | None = None  # the model before a fallback
     waited = 0.0
@@ -70,17 +70,17 @@ class Admission:
         if self.hold is not None:
             ledger.settle(self.hold, (), sent=False)
             self.end_probe()
-        for claim in self.claims:
-            claim.cancel()
+        for reservation in self.reservations:
+            reservation.cancel()
 
     def limited(self) -> Sequence[Budget]:
-        return accounting.with_quotas(self._enforced, self.claims)
+        return accounting.with_quotas(self._enforced, self.reservations)
 
     def end_probe(self) -> None:
-        lesson = self.sizing.lesson
-        if lesson.probe is not None and lesson.probe is self.hold:
-            lesson.probe = None
-            lesson.line.wake()
+        profile = self.sizing.profile
+        if profile.probe is not None and profile.probe is self.hold:
+            profile.probe = None
+            profile.line.wake()
 
     def _prepare(self) -> None:
         self._enforced: list[Budget] = []
@@ -93,17 +93,17 @@ class Admission:
                 if budget.inherited and not limits.dry_run:
                     raise self._stop(budget, refusals.forked_error(budget, self.sizing.request.model))
         if state.quotas is not None or state.guards:
-            self.claims = claims = []
-            for claim in accounting.claims_for(self._scope):
-                if claim.missing is not None:
-                    error = self._stop(None, claim.missing, claim.dry_run)
-                    if not claim.dry_run:
+            self.reservations = reservations = []
+            for reservation in accounting.reservations_for(self._scope):
+                if reservation.missing is not None:
+                    error = self._stop(None, reservation.missing, reservation.dry_run)
+                    if not reservation.dry_run:
                         raise error
-                if claim.budgets:
-                    claims.append(claim)
+                if reservation.budgets:
+                    reservations.append(reservation)
                     self.reserves = True
         if self.reserves:
-            self.cost_limit = accounting.has_cost_limit(self._enforced, self.claims)
+            self.cost_limit = accounting.has_cost_limit(self._enforced, self.reservations)
 
     async def _wait(self, obstacle: Obstacle | None, turns: int) -> None:
         waiter, most = Waiter(self._is_async), state.settings.max_wait
@@ -121,7 +121,7 @@ class Admission:
                 if now - moved >= most:
                     raise self._stop(budget, refusals.busy_error(budget, self.sizing.request.model, most))
                 await waiter.wait_in(line, moved + most - now)
-                if self.claims:
+                if self.reservations:
                     self._prepare()  # the balances are stale, and the window may have turned
                 obstacle = await self._try(turns, impatient=time.monotonic() - began > _PATIENCE_SECONDS)
         finally:
@@ -135,9 +135,9 @@ class Admission:
         worker = (get_ident() if loop is None else current_worker()) if may_wait else None
         while True:
             budgets = self._enforced
-            for claim in self.claims:
-                if claim.answered and not claim.dry_run:
-                    budgets = [*budgets, *claim.budgets]
+            for reservation in self.reservations:
+                if reservation.answered and not reservation.dry_run:
+                    budgets = [*budgets, *reservation.budgets]
             if self._scope.policy.fallback and self._would_fall_back(budgets) and self._fall_back():
                 continue
             demand = self._demand(turns)
@@ -154,7 +154,9 @@ class Admission:
                 if self._is_async:
                     verdict.loop = loop
                     garbage.start()  # a task that is dropped ends its call in a finalizer
-                if (verdict.tight or probing or self.claims) and not await self._confirm(verdict, demand, probing):
+                if (verdict.tight or probing or self.reservations) and not await self._confirm(
+                    verdict, demand, probing
+                ):
                     continue
                 if verdict.tight is not None:
                     self.maximum = verdict.output
@@ -189,26 +191,26 @@ class Admission:
             return True
         ledger.settle(hold, (), sent=False)
         self.end_probe()
-        for claim in self.claims:
-            await claim.withdraw(self._is_async)
+        for reservation in self.reservations:
+            await reservation.withdraw(self._is_async)
         if cramped:
             self._fall_back()
         self.hold = None
         return False
 
     async def _hold_quotas(self, hold: Hold, demand: Demand) -> bool:
-        for claim in self.claims:
-            first_look = not claim.answered
+        for reservation in self.reservations:
+            first_look = not reservation.answered
             try:
-                if not await claim.reserve(hold, self._is_async):
+                if not await reservation.reserve(hold, self._is_async):
                     return False
             except ErrorAgent as error:
                 raise self._stop(None, error) from error.__cause__
-            if claim.answered and claim.dry_run:
-                while not self._rehearse(claim.budgets, demand):
+            if reservation.answered and reservation.dry_run:
+                while not self._rehearse(reservation.budgets, demand):
                     demand = self._demand(demand.turns)
-            elif claim.answered and first_look:
-                for quota in claim.budgets:
+            elif reservation.answered and first_look:
+                for quota in reservation.budgets:
                     if self._changes_things(quota, hold, demand):
                         return False
         return True
@@ -224,20 +226,20 @@ class Admission:
     def _price_unknown(self, worker: int | None) -> Obstacle | None:
         """One call finds out what the model is, while the others wait."""
         assert self.cost_limit is not None
-        lesson = self.sizing.lesson
-        if lesson.unpriced:
+        profile = self.sizing.profile
+        if profile.unpriced:
             raise self._stop(self.cost_limit, refusals.unpriced_error(self.cost_limit, self.sizing.request.model))
-        self._probe_seen = probe = lesson.probe
+        self._probe_seen = probe = profile.probe
         if probe is not None and probe.open and worker is not None and probe.worth_waiting_for(worker):
-            return self.cost_limit, lesson.line
+            return self.cost_limit, profile.line
         return None
 
     def _become_probe(self, hold: Hold) -> bool:
-        lesson = self.sizing.lesson
+        profile = self.sizing.profile
         with ledger.LOCK:
-            if lesson.probe is not self._probe_seen or lesson.unpriced:
+            if profile.probe is not self._probe_seen or profile.unpriced:
                 return False
-            lesson.probe = hold
+            profile.probe = hold
             return True
 
     def _rehearse(self, budgets: Sequence[Budget], demand: Demand) -> bool:

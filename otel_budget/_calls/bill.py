@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from .._apis.api import Reply
-from .._apis.openai_usage import CONTAINER_FEE
-from .._ledger.budget import Hold
-from .._prices.rates import Rates
-from .._state import state
-from .._usage import Charge, Tokens
-from . import lessons
-from .admission import Admission
-from .pricing import charge_for
+from otel_budget._budgets.budget import Hold
+from otel_budget._calls import profiles
+from otel_budget._calls.admission import Admission
+from otel_budget._calls.pricing import charge_for
+from otel_budget._calls.state import state
+from otel_budget._formats.api import Reply
+from otel_budget._formats.openai_usage import CONTAINER_FEE
+from otel_budget._prices.rates import Rates
+from otel_budget._usage import Charge, Tokens
 
 _NEAR = 8  # a limit is near when this many such prompts would use it up
 
@@ -20,7 +20,7 @@ def charges_for(admission: Admission, hold: Hold, reply: Reply, seen: int, secon
     sizing = admission.sizing
     request, url = sizing.request, sizing.endpoint.url
     variant = request.variant if reply.variant is None else reply.variant
-    rates = state.prices.for_reply(url, request.model, reply.model or sizing.lesson.served, variant)
+    rates = state.prices.for_reply(url, request.model, reply.model or sizing.profile.served, variant)
     tokens, estimated = reply.tokens, False
     if tokens is None and request.units is not None:
         tokens = Tokens(units=request.units)
@@ -29,7 +29,7 @@ def charges_for(admission: Admission, hold: Hold, reply: Reply, seen: int, secon
     elif tokens is None or not reply.final:
         tokens, estimated = sizing.estimate(reply, seen, seconds, admission.maximum or request.max_output), True
     limited = admission.cost_limit is not None
-    billed_at = rates or (sizing.lesson.rates if estimated else None)
+    billed_at = rates or (sizing.profile.rates if estimated else None)
     charge = charge_for(request.model, tokens, billed_at, reply.cost, estimated=estimated, cost_limited=limited)
     if estimated and admission.reserves and reply.tokens is None and charge.source == "estimate":
         charge.cost = min(charge.cost, hold.cost)
@@ -52,8 +52,8 @@ def _tool_fees(url: str, reply: Reply) -> int:
     for model, tokens in reply.tool_models:
         rates = state.prices.find(url, model) or state.prices.find("openai", "gpt-image-1")
         fees += charge_for(model, tokens, rates, cost_limited=True).cost
-    if reply.container is not None and reply.container not in lessons.paid_containers:
-        lessons.paid_containers.put(reply.container, True)
+    if reply.container is not None and reply.container not in profiles.paid_containers:
+        profiles.paid_containers.put(reply.container, True)
         fees += reply.container_fee or CONTAINER_FEE
     return fees
 
@@ -61,18 +61,18 @@ def _tool_fees(url: str, reply: Reply) -> int:
 def _learn(admission: Admission, hold: Hold, reply: Reply, charge: Charge, rates: Rates | None) -> None:
     sizing = admission.sizing
     if sizing.api.stores_context and reply.id is not None:
-        lessons.reply_tokens.put(reply.id, charge.tokens.input + charge.tokens.output)
+        profiles.reply_tokens.put(reply.id, charge.tokens.input + charge.tokens.output)
         if reply.conversation is not None:
-            lessons.reply_tokens.put(reply.conversation, charge.tokens.input + charge.tokens.output)
+            profiles.reply_tokens.put(reply.conversation, charge.tokens.input + charge.tokens.output)
     if not admission.reserves:
         return
     if charge.unpriced and admission.cost_limit is not None:
         whole = reply.finish_reasons or not charge.estimated or sizing.request.expected is not None
-        sizing.lesson.unpriced = bool(whole)  # else its end might have told the price
+        sizing.profile.unpriced = bool(whole)  # else its end might have told the price
     near = False
     for budget in admission.limited():
         near = near or budget.is_near(_NEAR * hold.input_cost, _NEAR * hold.input_tokens)
     as_expected = rates is admission.rates and reply.cost is None and not reply.variant
-    if near or not as_expected or sizing.careful_input is not None or sizing.lesson.hidden_input:
+    if near or not as_expected or sizing.careful_input is not None or sizing.profile.hidden_input:
         sizing.learn(reply, charge, admission.rates, rates, near)
-        sizing.lesson.last_demand = None
+        sizing.profile.last_demand = None

@@ -11,25 +11,24 @@ from typing import Any
 from opentelemetry import context as otel_context
 from opentelemetry.trace import INVALID_SPAN, Span
 
-from .._apis.api import Api, Reply, Request
-from .._apis.endpoint import Endpoint
-from .._apis.fields import Json
-from .._background import garbage
-from .._context import sightings
-from .._context.scope import here
-from .._errors import ErrorAgent
-from .._faults import report_fault
-from .._ledger import ledger, refusals
-from .._ledger.budget import Activity, Hold
-from .._state import state
-from .._telemetry import names
-from .._telemetry.call_metrics import record_calls
-from .._usage import Charge
-from . import accounting, bill, failures, repeats
-from . import span as call_span
-from .admission import Admission
-from .edits import Edits
-from .sizing import output_seen
+from otel_budget._budgets import ledger, refusals
+from otel_budget._budgets.budget import Activity, Hold
+from otel_budget._calls import accounting, bill, charged_calls, failures, repeats
+from otel_budget._calls import span as call_span
+from otel_budget._calls.admission import Admission
+from otel_budget._calls.edits import Edits
+from otel_budget._calls.scope import here
+from otel_budget._calls.sizing import output_seen
+from otel_budget._calls.state import state
+from otel_budget._errors import ErrorAgent
+from otel_budget._formats.api import Api, Reply, Request
+from otel_budget._formats.endpoint import Endpoint
+from otel_budget._formats.fields import Json
+from otel_budget._telemetry import names
+from otel_budget._telemetry.call_metrics import record_calls
+from otel_budget._usage import Charge
+from otel_budget._util.background import garbage
+from otel_budget._util.faults import guard, report_fault
 
 # The call whose request is being sent, for hooks that sit deeper in an SDK.
 ACTIVE: ContextVar[Call | None] = ContextVar("otel_budget_call", default=None)
@@ -48,7 +47,7 @@ class Call:
     first_output: float | None = None
     document: Any = None
     seen: Callable[[], int] | None = None  # the output so far, in tokens, where the reply's parts are not all of it
-    sighting: sightings.Sighting | None = None
+    charged_call: charged_calls.ChargedCall | None = None
     _in_flight = False
     _context: otel_context.Context | None = None
     _captured: dict[str, Any] | None = None
@@ -100,9 +99,9 @@ class Call:
             edits = {} if plain else self.edits.current()
         except ErrorAgent:
             raise
-        except Exception:
+        except Exception as fault:
             self.admission.give_back()
-            report_fault("checking a call against its budgets")
+            report_fault("checking a call against its budgets", fault)
             return await send({}) if self.is_async else send({})
         self._start()
         active = ACTIVE.set(self)
@@ -158,10 +157,8 @@ class Call:
         hold = self.admission.hold
         if hold is None or not failures.may_be_billed(error):
             return False
-        try:
+        with guard("charging a request that timed out"):
             self._settle(hold, True, ())
-        except Exception:
-            report_fault("charging a request that timed out")
         await self.admission.admit(0)
         return True
 
@@ -181,14 +178,12 @@ class Call:
     def _start(self) -> None:
         self._in_flight = True
         self._began = self._sent_at = perf_counter()
-        try:
+        with guard("starting a span"):
             self.span, self._context = call_span.start(self.admission, self.scope, self._parent)
             if not (self.turns and self.api.turns):
                 self.span.set_attribute(names.IS_TURN, False)
             if state.settings.content_on_spans or state.settings.content_in_events:
                 self._captured = call_span.captured_input(self.admission.sizing)
-        except Exception:
-            report_fault("starting a span")
 
     def _finish(self, error: BaseException | None) -> None:
         hold, reply = self.admission.hold, self.reply
@@ -202,20 +197,16 @@ class Call:
                     self._object_to_cut(hold)
                 if tools and self.watches_repeats:
                     self._object_to_repeats()
-        except Exception:
+        except Exception as fault:
             if hold is not None:  # the worst case is the only figure left
                 ledger.settle(hold, [bill.worst_case(self.admission, hold)])
-                for claim in self.admission.claims:
-                    claim.lapse()
-            report_fault("charging a call")
-        try:
+                for reservation in self.admission.reservations:
+                    reservation.lapse()
+            report_fault("charging a call", fault)
+        with guard("recording a call"):
             self._report(error, tools)
-        except Exception:
-            report_fault("recording a call")
-        try:
+        with guard("ending a span"):
             self.span.end()
-        except Exception:
-            report_fault("ending a span")
 
     def _settle(self, hold: Hold, billed: bool, tools: tuple[str, ...]) -> None:
         admission, reply = self.admission, self.reply
@@ -226,7 +217,7 @@ class Call:
                 seen = 0 if reply.final else self.seen() if self.seen else output_seen(reply)
                 charges = bill.charges_for(admission, hold, reply, seen, perf_counter() - self._sent_at)
                 self.charges += charges
-                self.sighting = sightings.note_hooked(self._parent, self.span, reply.id, charges)
+                self.charged_call = charged_calls.note_hooked(self._parent, self.span, reply.id, charges)
                 if self.edits.withdrew:
                     self.edits.accepted()
                 if reply.final and self.turns:
@@ -234,7 +225,7 @@ class Call:
                     answer = request.model, charges[0].tokens.output // request.choices
             provider = admission.sizing.endpoint.provider
             accounting.settle(
-                self.scope, hold, admission.claims, charges, provider, self.span, answer=answer, tools=tools
+                self.scope, hold, admission.reservations, charges, provider, self.span, answer=answer, tools=tools
             )
         finally:
             if admission.rates is None:

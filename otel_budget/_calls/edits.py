@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from .._apis.fields import Json
-from . import failures
-from .admission import Admission
+from otel_budget._calls import failures
+from otel_budget._calls.admission import Admission
+from otel_budget._formats.fields import Json
 
 
 class Edits:
@@ -20,15 +20,15 @@ class Edits:
         """The fields to merge into the body."""
         admission = self._admission
         sizing = admission.sizing
-        api, request, lesson = sizing.api, sizing.request, sizing.lesson
+        api, request, profile = sizing.api, sizing.request, sizing.profile
         edits = admission.model_edits
         self.maximum = None if self._withdrew_maximum else admission.maximum
         if self.maximum is not None:
-            other_field = lesson.other_max_field != self._tried_other_field
+            other_field = profile.other_max_field != self._tried_other_field
             self._maximum_edits = api.with_maximum(request, sizing.endpoint, self.maximum, other_field)
             edits = edits | self._maximum_edits
         self.asks_for_usage = False
-        if request.stream and admission.editable and not (self._withdrew_usage or lesson.rejects_usage_option):
+        if request.stream and admission.editable and not (self._withdrew_usage or profile.rejects_usage_option):
             asking = api.with_usage(request, sizing.endpoint)
             self.asks_for_usage, edits = bool(asking), edits | asking
         return edits
@@ -55,10 +55,10 @@ class Edits:
 
     def accepted(self) -> None:
         """The request went through, so what was withdrawn was indeed the trouble."""
-        lesson = self._admission.sizing.lesson
+        profile = self._admission.sizing.profile
         if self._too_large is not None:
-            lesson.max_output, lesson.last_demand = self._too_large, None
+            profile.max_output, profile.last_demand = self._too_large, None
         if self._withdrew_usage:
-            lesson.rejects_usage_option = True
+            profile.rejects_usage_option = True
         if self._tried_other_field:
-            lesson.other_max_field, self._tried_other_field = not lesson.other_max_field, False
+            profile.other_max_field, self._tried_other_field = not profile.other_max_field, False

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from decimal import Decimal
 
-from .._prices.rates import Rates
-from .._usage import Charge, Tokens
+from otel_budget._prices.rates import Rates
+from otel_budget._usage import Charge, Tokens
 
 # What a model with no price is held at, and charged under a cost limit.
 GUESSED_RATES = Rates({"input_mtok": Decimal(15), "output_mtok": Decimal(75)}, "estimate", "")

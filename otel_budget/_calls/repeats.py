@@ -7,10 +7,10 @@ from collections import Counter
 from collections.abc import Sequence
 from hashlib import blake2b
 
-from .._apis.api import Part
-from .._apis.content import parsed_arguments
-from .._ledger import ledger
-from .._ledger.budget import Budget
+from otel_budget._budgets import ledger
+from otel_budget._budgets.budget import Budget
+from otel_budget._formats.api import Part
+from otel_budget._formats.content import parsed_arguments
 
 
 def fingerprints(calls: Sequence[Part]) -> list[tuple[str, bytes]]:

@@ -5,18 +5,18 @@ from __future__ import annotations
 import math
 import re
 
-from .._apis.api import Api, Reply, Request
-from .._apis.density import estimate_tokens
-from .._apis.endpoint import Endpoint
-from .._apis.prompt import STORED_CONTEXT_TOKENS, Prompt
-from .._ledger.budget import Demand
-from .._ledger.decision import CROWDED_OUTPUT
-from .._prices import maxima
-from .._prices.rates import Rates, to_nanos_up
-from .._state import state
-from .._usage import Charge, Tokens
-from . import lessons
-from .pricing import GUESSED_RATES, rates_within
+from otel_budget._budgets.budget import Demand
+from otel_budget._budgets.decision import CROWDED_OUTPUT
+from otel_budget._calls import profiles
+from otel_budget._calls.pricing import GUESSED_RATES, rates_within
+from otel_budget._calls.state import state
+from otel_budget._formats.api import Api, Reply, Request
+from otel_budget._formats.density import estimate_tokens
+from otel_budget._formats.endpoint import Endpoint
+from otel_budget._formats.prompt import STORED_CONTEXT_TOKENS, Prompt
+from otel_budget._prices import maxima
+from otel_budget._prices.rates import Rates, to_nanos_up
+from otel_budget._usage import Charge, Tokens
 
 _UNKNOWN_MAXIMUM = 262_144
 _HIDDEN_PROMPT = 1_024  # in the rough bound: some hosts add this much of their own
@@ -38,20 +38,22 @@ class Sizing:
 
     def __init__(self, api: Api, endpoint: Endpoint, request: Request) -> None:
         self.api, self.endpoint, self.request = api, endpoint, request
-        self.lesson = lessons.lesson_about(endpoint.url, request.model)
+        self.profile = profiles.profile_of(endpoint.url, request.model)
 
     def rates(self) -> Rates | None:
         """What the call is expected to be billed at."""
-        request, lesson = self.request, self.lesson
-        return state.prices.for_reply(self.endpoint.url, request.model, lesson.served, request.variant) or lesson.rates
+        request, profile = self.request, self.profile
+        return (
+            state.prices.for_reply(self.endpoint.url, request.model, profile.served, request.variant) or profile.rates
+        )
 
     def model_maximum(self, rates: Rates | None) -> int | None:
-        named = self.lesson.max_output or maxima.max_output(self.lesson.served or self.request.model)
+        named = self.profile.max_output or maxima.max_output(self.profile.served or self.request.model)
         return named or (maxima.max_output(rates.model) if rates else None)
 
     def demand(self, rates: Rates | None, turns: int, stated: int | None, lowerable: bool) -> Demand:
         """The worst case. The input is a rough bound until `measure` has been called."""
-        request, lesson = self.request, self.lesson
+        request, profile = self.request, self.profile
         prompt = self._prompt or self._survey()
         if self.careful_input is not None:
             return self._worst_case(prompt, self.careful_input, rates, turns, stated, lowerable)
@@ -68,15 +70,15 @@ class Sizing:
         step = 1 << (tokens.bit_length() - 4)
         tokens += -tokens % step  # up by an eighth at most, so that the next call is likely the same
         shape = tokens, rates, turns, stated, lowerable, request.choices, request.least_output, request.stream
-        last = lesson.last_demand
+        last = profile.last_demand
         if last is None or last[0] != shape:
-            last = lesson.last_demand = shape, self._worst_case(prompt, tokens, rates, turns, stated, lowerable)
+            last = profile.last_demand = shape, self._worst_case(prompt, tokens, rates, turns, stated, lowerable)
         return last[1]
 
     def _worst_case(
         self, prompt: Prompt, tokens: int, rates: Rates | None, turns: int, stated: int | None, lowerable: bool
     ) -> Demand:
-        request, lesson = self.request, self.lesson
+        request, profile = self.request, self.profile
         known_maximum = self.model_maximum(rates)
         output = known_maximum or (rates and rates.context_window) or _UNKNOWN_MAXIMUM
         if stated is not None:
@@ -85,7 +87,7 @@ class Sizing:
             output = stated if stated <= 2 * (_UNKNOWN_MAXIMUM if aliased else output) else output
         tier = (rates or GUESSED_RATES).tier(tokens)
         picos = tier.request + tokens * tier.dearest_input
-        output_rate, markup = tier.dearest_output, lesson.markup
+        output_rate, markup = tier.dearest_output, profile.markup
         if prompt.long_cache:
             picos += tokens * max(tier.cache_write_1h - tier.dearest_input, 0)
         if prompt.units or request.units:
@@ -104,7 +106,7 @@ class Sizing:
             request.model,
             turns,
             tokens * attempts,
-            to_nanos_up(picos) + prompt.fees + lesson.fee,
+            to_nanos_up(picos) + prompt.fees + profile.fee,
             output,
             output_rate * request.choices,
             request.choices * attempts,
@@ -122,10 +124,10 @@ class Sizing:
             hashes = self._hashes(pieces)
             known, start = self._added_input(), 0
             for position in reversed(range(len(pieces))):
-                if (counted := lessons.prefix_tokens.get(hashes[position])) is not None:
+                if (counted := profiles.prefix_tokens.get(hashes[position])) is not None:
                     known, start = counted, position + 1
                     break
-            name = (self.lesson.served or self.request.model).lower()
+            name = (self.profile.served or self.request.model).lower()
             rest = Prompt.merged(pieces[start:])
             self.api.survey(self.request, rest)
             self.careful_input = known + rest.estimate(name, with_template=start == 0 and self.api.turns > 0)
@@ -145,35 +147,35 @@ class Sizing:
 
     def learn(self, reply: Reply, charge: Charge, held_at: Rates | None, billed_at: Rates | None, near: bool) -> None:
         """`near` says that a limit is close, so that the next call may need an exact count of this prompt."""
-        lesson, tokens = self.lesson, charge.tokens
+        profile, tokens = self.profile, charge.tokens
         if billed_at is not None and billed_at is not held_at:
             known = self.rates()  # behind a router the name stands for several models, so keep the dearest
-            if known is None or known is lesson.rates or billed_at.cost(tokens) >= known.cost(tokens):
-                lesson.served = reply.model
-        elif billed_at is None and reply.cost is not None and not (lesson.rates and lesson.rates.cost(tokens)):
-            lesson.rates = rates_within(reply.cost, tokens)
+            if known is None or known is profile.rates or billed_at.cost(tokens) >= known.cost(tokens):
+                profile.served = reply.model
+        elif billed_at is None and reply.cost is not None and not (profile.rates and profile.rates.cost(tokens)):
+            profile.rates = rates_within(reply.cost, tokens)
         if charge.estimated or self._prompt is None or self._prompt.open_ended or reply.other_models:
             return
         if (reply.cost is not None or billed_at is not held_at or reply.variant) and (expected := self.rates()):
             tier = expected.tier(tokens.input)
             listed = max(tier.cost(tokens), tier.cost(Tokens(tokens.input, tokens.output)))
             if charge.cost > listed > 0:
-                lesson.markup = max(lesson.markup, min(charge.cost / listed, _MOST_MARKUP))
-                lesson.fee = max(lesson.fee, charge.cost - int(listed * lesson.markup))
+                profile.markup = max(profile.markup, min(charge.cost / listed, _MOST_MARKUP))
+                profile.fee = max(profile.fee, charge.cost - int(listed * profile.markup))
         # A miss on a long prompt is its density, not something that the host adds to every prompt.
         if self.careful_input is not None and self.careful_input < tokens.input <= 2 * _MOST_HIDDEN:
-            lesson.hidden_input += tokens.input - self.careful_input
-        if lesson.hidden_input:
-            lesson.hidden_input = min(lesson.hidden_input, tokens.input, _MOST_HIDDEN)
+            profile.hidden_input += tokens.input - self.careful_input
+        if profile.hidden_input:
+            profile.hidden_input = min(profile.hidden_input, tokens.input, _MOST_HIDDEN)
         if near or self.careful_input is not None:
-            lessons.prefix_tokens.put(self._hash or self._hashes(self._pieces())[-1], tokens.input)
+            profiles.prefix_tokens.put(self._hash or self._hashes(self._pieces())[-1], tokens.input)
 
     def _survey(self) -> Prompt:
         api, request = self.api, self.request
         prompt = self._prompt = self._preamble()
         prompt.add_messages(request.body.get(api.conversation_field))
         api.survey(request, prompt)
-        if request.continues is not None and request.continues not in lessons.reply_tokens:
+        if request.continues is not None and request.continues not in profiles.reply_tokens:
             prompt.open_ended = True
         return prompt
 
@@ -209,9 +211,9 @@ class Sizing:
 
     def _added_input(self) -> int:
         """What the provider adds to the prompt as sent."""
-        tokens = self.api.base_tokens + self.lesson.hidden_input
+        tokens = self.api.base_tokens + self.profile.hidden_input
         if self.request.continues is not None:
-            tokens += lessons.reply_tokens.get(self.request.continues, STORED_CONTEXT_TOKENS)
+            tokens += profiles.reply_tokens.get(self.request.continues, STORED_CONTEXT_TOKENS)
         return tokens
 
 

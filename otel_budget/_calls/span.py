@@ -9,17 +9,17 @@ from typing import Any
 from opentelemetry import context as otel_context
 from opentelemetry.trace import INVALID_SPAN, Span, SpanKind, StatusCode, set_span_in_context
 
-from .._apis import content
-from .._apis.api import Reply
-from .._context import traces
-from .._context.scope import Scope
-from .._errors import ErrorAgent
-from .._state import state
-from .._telemetry import names
-from .._telemetry.attributes import usage_attributes
-from .._usage import Charge
-from .admission import Admission
-from .sizing import Sizing
+from otel_budget._calls import traces
+from otel_budget._calls.admission import Admission
+from otel_budget._calls.scope import Scope
+from otel_budget._calls.sizing import Sizing
+from otel_budget._calls.state import state
+from otel_budget._errors import ErrorAgent
+from otel_budget._formats import content
+from otel_budget._formats.api import Reply
+from otel_budget._telemetry import names
+from otel_budget._telemetry.attributes import usage_attributes
+from otel_budget._usage import Charge
 
 
 def start(admission: Admission, scope: Scope, parent: Span) -> tuple[Span, otel_context.Context | None]:

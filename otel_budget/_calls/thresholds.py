@@ -10,17 +10,17 @@ from dataclasses import asdict
 
 from opentelemetry.trace import Span, set_span_in_context
 
-from .._config.limits import Threshold
-from .._context.scope import Scope
-from .._faults import log
-from .._ledger.budget import Budget
-from .._ledger.ledger import LOCK
-from .._ledger.refusals import describe
-from .._money import format_usd, to_usd
-from .._quotas.rule import QuotaBudget
-from .._quotas.store import Amount
-from .._state import state
-from .._sync import running_loop
+from otel_budget._budgets.budget import Budget
+from otel_budget._budgets.ledger import LOCK
+from otel_budget._budgets.quotas.active_quota import QuotaBudget
+from otel_budget._budgets.refusals import describe
+from otel_budget._budgets.stores.store import Amount
+from otel_budget._calls.scope import Scope
+from otel_budget._calls.state import state
+from otel_budget._config.limits import Threshold
+from otel_budget._util.faults import log
+from otel_budget._util.money import format_usd, to_usd
+from otel_budget._util.sync import running_loop
 
 _EVENT = "otel_budget.threshold"
 _running: set[Future[None]] = set()

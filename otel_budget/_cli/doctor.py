@@ -14,18 +14,18 @@ from typing import Any
 
 import click
 
+from otel_budget._adapters import registry
+from otel_budget._calls.state import state
 from otel_budget._cli.settings import config_option, load, without_secrets
 from otel_budget._cli.store import NoStoreYet, opened_store
 from otel_budget._config.quota import Quota
 from otel_budget._config.settings import ENV_PREFIX, Settings
 from otel_budget._config.values import SettingError
-from otel_budget._hooks import registry
-from otel_budget._money import format_usd, to_usd
 from otel_budget._prices import catalog
-from otel_budget._prices.book import PriceBook
-from otel_budget._state import state
+from otel_budget._prices.price_list import PriceList
 from otel_budget._telemetry.private import destinations, otlp_setting
-from otel_budget._text import counted, plain_table, printable
+from otel_budget._util.money import format_usd, to_usd
+from otel_budget._util.text import counted, plain_table, printable
 
 Rows = list[tuple[str, str]]
 
@@ -147,7 +147,7 @@ def _prices(settings: Settings) -> Rows:
         ("refresh", "hourly, while the program runs" if settings.refresh_prices else "off"),
     ]
     try:
-        PriceBook(settings.prices)
+        PriceList(settings.prices)
     except SettingError as error:
         rows.append(("your own", f"{_PROBLEM}{error}"))
     return rows

@@ -8,14 +8,14 @@ from pathlib import Path
 
 import click
 
-from otel_budget._apis.endpoint import endpoint_at
 from otel_budget._cli.settings import config_option, failure, load
 from otel_budget._config.values import SettingError
-from otel_budget._money import format_usd
+from otel_budget._formats.endpoint import endpoint_at
 from otel_budget._prices import catalog
-from otel_budget._prices.book import PriceBook
+from otel_budget._prices.price_list import PriceList
 from otel_budget._prices.rates import Rates, Tier
-from otel_budget._text import plain_table, printable
+from otel_budget._util.money import format_usd
+from otel_budget._util.text import plain_table, printable
 
 # By the end of a rate's key.
 _UNITS = {
@@ -36,7 +36,7 @@ _ALWAYS = ("input", "output", "cache_read", "cache_write")
 def price(model: str, host: str | None, as_json: bool, config: Path | None) -> None:
     """Show the rates that would apply to MODEL, and their source."""
     try:
-        rates = PriceBook(load(config=config).prices).find(_host(host), model)
+        rates = PriceList(load(config=config).prices).find(_host(host), model)
     except SettingError as error:
         raise failure(error) from None
     if rates is None:

@@ -11,12 +11,12 @@ from typing import Any
 
 import click
 
+from otel_budget._budgets.quotas.active_quota import KEPT_AFTER_WINDOW
+from otel_budget._budgets.stores.store import Account, Balance, Store
 from otel_budget._cli.settings import config_option, load
 from otel_budget._cli.store import opened_store
-from otel_budget._money import format_usd, to_usd
-from otel_budget._quotas.rule import KEPT_AFTER_WINDOW
-from otel_budget._quotas.store import Account, Balance, Store
-from otel_budget._text import counted, moment, plain_table
+from otel_budget._util.money import format_usd, to_usd
+from otel_budget._util.text import counted, moment, plain_table
 
 
 def _store_options(command: Callable[..., None]) -> Callable[..., None]:

@@ -12,11 +12,11 @@ from pathlib import Path
 
 import click
 
-from otel_budget._files.reader import TraceFiles
 from otel_budget._report import exports, wording
 from otel_budget._report.entries import Selection
 from otel_budget._report.summary import ReportError, summarize
 from otel_budget._report.tally import GROUPINGS
+from otel_budget._telemetry.trace_files.reader import TraceFiles
 
 _UNITS = {"m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 

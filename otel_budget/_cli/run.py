@@ -9,6 +9,7 @@ from typing import Any
 
 import click
 
+from otel_budget._budgets.stores.store import StoreFailure
 from otel_budget._cli.child import exit_like_child, run_child
 from otel_budget._cli.settings import config_option, failure, load
 from otel_budget._config.values import SettingError, number
@@ -16,8 +17,7 @@ from otel_budget._guard.boot._otel_budget_boot import tell_if_isolated
 from otel_budget._guard.boot._otel_budget_isolation import own_flag
 from otel_budget._guard.guard import Guard, child_environment, release
 from otel_budget._guard.totals import totals
-from otel_budget._quotas.store import StoreFailure
-from otel_budget._text import printable
+from otel_budget._util.text import printable
 
 _NOT_STARTED = (
     "No Python process came under the guard, so nothing was counted or limited."

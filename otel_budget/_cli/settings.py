@@ -10,7 +10,7 @@ import click
 
 from otel_budget._config.settings import Settings, load_settings
 from otel_budget._config.values import SettingError
-from otel_budget._text import printable
+from otel_budget._util.text import printable
 
 config_option = click.option(
     "--config",

@@ -8,14 +8,14 @@ from pathlib import Path
 
 import click
 
+from otel_budget._budgets.stores.default_store import DefaultStore
+from otel_budget._budgets.stores.location import default_path, open_store
+from otel_budget._budgets.stores.store import Store, StoreFailure
+from otel_budget._calls.state import state
 from otel_budget._cli.settings import failure, without_secrets
 from otel_budget._config.settings import Settings
 from otel_budget._config.values import SettingError
-from otel_budget._quotas.default_store import DefaultStore
-from otel_budget._quotas.location import default_path, open_store
-from otel_budget._quotas.store import Store, StoreFailure
-from otel_budget._state import state
-from otel_budget._text import printable
+from otel_budget._util.text import printable
 
 
 class NoStoreYet(click.ClickException):

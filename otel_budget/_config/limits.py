@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypedDict
 
-from .._usage import Usage
-from . import values
+from otel_budget._config import values
+from otel_budget._usage import Usage
 
 _MOST_CHILDREN = 32  # an app opens the same few kinds of run again and again
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any
 
-from . import values
+from otel_budget._config import values
 
 PriceOption = Mapping[str, float] | str | int
 UserPrices = Mapping[str, Mapping[str, Decimal] | str]  # rates by genai-prices key, or another model's name

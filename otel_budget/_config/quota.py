@@ -9,8 +9,8 @@ from datetime import UTC, tzinfo
 from typing import Any, Literal
 from zoneinfo import ZoneInfo
 
-from . import values
-from .limits import CEILINGS
+from otel_budget._config import values
+from otel_budget._config.limits import CEILINGS
 
 Ceilings = Mapping[str, float | None]
 _CEILINGS = {name: CEILINGS[name] for name in ("max_cost", "max_turns", "max_total_tokens")}

@@ -13,11 +13,11 @@ from typing import Any, Literal
 from opentelemetry.metrics import MeterProvider
 from opentelemetry.trace import TracerProvider
 
-from . import values
-from .limits import LIMIT_CHECKS, LimitOptions, Limits
-from .prices import PriceOption, UserPrices, check_prices
-from .quota import Quota, check_quota
-from .store_url import check_store_url
+from otel_budget._config import values
+from otel_budget._config.limits import LIMIT_CHECKS, LimitOptions, Limits
+from otel_budget._config.prices import PriceOption, UserPrices, check_prices
+from otel_budget._config.quota import Quota, check_quota
+from otel_budget._config.store_url import check_store_url
 
 ENV_PREFIX = "OTEL_BUDGET_"
 _CAPTURE = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"

@@ -10,7 +10,7 @@ from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, TypeVar
 
-from .._money import to_nanos
+from otel_budget._util.money import to_nanos
 
 T = TypeVar("T")
 Check = Callable[[str, Any], T]

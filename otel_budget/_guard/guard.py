@@ -12,21 +12,21 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from .. import _activation
-from .._config.limits import Limits
-from .._config.quota import Quota
-from .._errors import ErrorAgent
-from .._hooks.registry import SDKS, require_hooks
-from .._ledger.budget import Budget
-from .._quotas.book import QuotaBook
-from .._quotas.claim import Claim
-from .._quotas.keeper import Keeper
-from .._quotas.rule import QuotaBudget
-from .._quotas.sqlite import SqliteStore
-from .._state import state
-from .._usage import Charge
-from .boot import _otel_budget_boot as boot
-from .unnamed import configure_or_wait_for_name, stop_waiting_for_name
+from otel_budget._adapters.registry import SDKS, require_hooks
+from otel_budget._api import activation
+from otel_budget._budgets.budget import Budget
+from otel_budget._budgets.quotas.active_quota import QuotaBudget
+from otel_budget._budgets.quotas.quota_set import QuotaSet
+from otel_budget._budgets.quotas.reservation import QuotaReservation
+from otel_budget._budgets.stores.client import StoreClient
+from otel_budget._budgets.stores.sqlite import SqliteStore
+from otel_budget._calls.state import state
+from otel_budget._config.limits import Limits
+from otel_budget._config.quota import Quota
+from otel_budget._errors import ErrorAgent
+from otel_budget._guard.boot import _otel_budget_boot as boot
+from otel_budget._guard.unnamed import configure_or_wait_for_name, stop_waiting_for_name
+from otel_budget._usage import Charge
 
 _LIMITS = ("max_cost", "max_turns", "max_total_tokens")
 _ENDLESS = 2**62  # turns: a quota needs some limit, even if it only counts
@@ -38,7 +38,7 @@ class _Store(SqliteStore):
             super().tidy()
 
 
-class Guard(QuotaBook):
+class Guard(QuotaSet):
     """Guards that share `folder` share a file. `name` is what errors call this one."""
 
     twin: Budget | None = None  # a run in this process with the same limits, which is asked first
@@ -51,20 +51,20 @@ class Guard(QuotaBook):
         self._notes: dict[str, str] = {}  # this process's own, which a test that fakes the file system cannot lose
         self._stem = str(folder / self.account)
         place = _keeper_key(folder)
-        if place not in state.keepers:
-            state.keepers[place] = Keeper(_Store(folder / "guards.sqlite3", "guard"), lambda: None)
+        if place not in state.store_clients:
+            state.store_clients[place] = StoreClient(_Store(folder / "guards.sqlite3", "guard"), lambda: None)
         quota = Quota(name=self.account, **{"max_turns": _ENDLESS, **self.limits})
-        super().__init__([quota], state.keepers[place], Limits(thresholds=()), allow_on_error=not self.limits)
+        super().__init__([quota], state.store_clients[place], Limits(thresholds=()), allow_on_error=not self.limits)
 
-    def claim(self, attributes: Mapping[str, Any], trace_id: int) -> Claim:
-        claim = super().claim(attributes, trace_id)
-        claim.budgets[0].name = self.name
+    def reservation(self, attributes: Mapping[str, Any], trace_id: int) -> QuotaReservation:
+        reservation = super().reservation(attributes, trace_id)
+        reservation.budgets[0].name = self.name
         if self._inherited and not self.folder.is_dir():  # a new file would give this process the whole limit again
-            claim.budgets, claim.accounts = [], []
+            reservation.budgets, reservation.accounts = [], []
             if self.limits:
                 message = f"Refused a call: this process has outlived {self.name!r}, whose limits it was started under."
-                claim.missing = ErrorAgent(message, budget="quota", quota=self.name)
-        return claim
+                reservation.missing = ErrorAgent(message, budget="quota", quota=self.name)
+        return reservation
 
     def balance(self) -> QuotaBudget:
         """What all of its processes have used. Raises `StoreFailure`."""
@@ -99,8 +99,8 @@ class Guard(QuotaBook):
             boot.write_note(self._stem, kind, text)
 
     def activate(self) -> None:
-        configure_or_wait_for_name(self.keeper)
-        _activation.ensure_active()
+        configure_or_wait_for_name(self.store_client)
+        activation.ensure_active()
 
     def join(self) -> None:
         """From now on this process's calls count, and those of the children that it starts."""
@@ -145,15 +145,15 @@ def join_inherited(text: str) -> None:
     for line in text.splitlines():
         stem, _, terms = line.partition("\t")
         path, (name, limits) = Path(stem), json.loads(terms)
-        with _activation.lock:  # threads may import different SDKs at once
+        with activation.lock:  # threads may import different SDKs at once
             if all(guard.account != path.name for guard in joined()):
                 Guard(path.parent, name, limits, path.name).join()
 
 
 def release(folder: Path) -> None:
     """Close the file of the guards in `folder`, so that it can be deleted."""
-    if (keeper := state.keepers.pop(_keeper_key(folder), None)) is not None:
-        keeper.store.close()
+    if (store_client := state.store_clients.pop(_keeper_key(folder), None)) is not None:
+        store_client.store.close()
 
 
 def _keeper_key(folder: Path) -> tuple[str, str]:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from .._money import format_usd, to_usd
-from .._text import counted, printable
-from .guard import Guard
+from otel_budget._guard.guard import Guard
+from otel_budget._util.money import format_usd, to_usd
+from otel_budget._util.text import counted, printable
 
 
 def totals(guard: Guard) -> list[str]:

@@ -6,46 +6,49 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from .. import _activation
-from .._config.settings import Settings, load_settings
-from .._config.values import SettingError
-from .._errors import ErrorAgent
-from .._quotas.book import QuotaBook
-from .._quotas.claim import Claim
-from .._quotas.keeper import Keeper
-from .._quotas.rule import QuotaBudget
-from .._quotas.store import Amount
-from .._state import state
+from otel_budget._api import activation
+from otel_budget._budgets.quotas.active_quota import QuotaBudget
+from otel_budget._budgets.quotas.quota_set import QuotaSet
+from otel_budget._budgets.quotas.reservation import QuotaReservation
+from otel_budget._budgets.stores.client import StoreClient
+from otel_budget._budgets.stores.store import Amount
+from otel_budget._calls.state import state
+from otel_budget._config.settings import Settings, load_settings
+from otel_budget._config.values import SettingError
+from otel_budget._errors import ErrorAgent
 
 
-class UnnamedQuotas(QuotaBook):
+class UnnamedQuotas(QuotaSet):
     """Stands in for those quotas, and refuses calls until `instrument()` or a tracer provider gives the name."""
 
-    def __init__(self, settings: Settings, keeper: Keeper) -> None:
-        super().__init__([], keeper, settings.limits)
+    def __init__(self, settings: Settings, store_client: StoreClient) -> None:
+        super().__init__([], store_client, settings.limits)
         self._settings = settings
 
-    def claim(self, attributes: Mapping[str, Any], trace_id: int) -> Claim:
-        with _activation.lock:
+    def reservation(self, attributes: Mapping[str, Any], trace_id: int) -> QuotaReservation:
+        with activation.lock:
             try:
                 if state.quotas is self:
                     state.configure(self._settings)
             except SettingError as error:
-                claim = super().claim(attributes, trace_id)
-                claim.missing = ErrorAgent(f"Refused a call: {error}", budget="quota")
-                return claim
-            if (book := state.quotas) is None:  # another thread has replaced the settings
-                return super().claim(attributes, trace_id)
-        self.keeper, self.allow_on_error = book.keeper, book.allow_on_error  # check() reads the claim through this book
-        return book.claim(attributes, trace_id)
+                reservation = super().reservation(attributes, trace_id)
+                reservation.missing = ErrorAgent(f"Refused a call: {error}", budget="quota")
+                return reservation
+            if (quota_set := state.quotas) is None:  # another thread has replaced the settings
+                return super().reservation(attributes, trace_id)
+        self.store_client, self.allow_on_error = (
+            quota_set.store_client,
+            quota_set.allow_on_error,
+        )  # check() reads the reservation through this quota_set
+        return quota_set.reservation(attributes, trace_id)
 
     def conclude(self, job: str, amount: Amount, then: Callable[[QuotaBudget], None]) -> None:
         """It holds no jobs."""
 
 
-def configure_or_wait_for_name(keeper: Keeper) -> None:
-    """`keeper` only fills a place: nothing is kept in its store."""
-    with _activation.lock:
+def configure_or_wait_for_name(store_client: StoreClient) -> None:
+    """`store_client` only fills a place: nothing is kept in its store."""
+    with activation.lock:
         try:
             state.ensure_configured()
         except SettingError:
@@ -53,10 +56,10 @@ def configure_or_wait_for_name(keeper: Keeper) -> None:
             if settings.store is not None:  # then no name is needed
                 raise
             state.configure(replace(settings, quotas=()))  # raises again, unless the quotas were the cause
-            state.quotas = UnnamedQuotas(settings, keeper)
+            state.quotas = UnnamedQuotas(settings, store_client)
 
 
 def stop_waiting_for_name() -> None:
     """Code that runs after the last guard must not be refused for the sake of settings that it never loaded."""
     if isinstance(state.quotas, UnnamedQuotas) and not state.guards:
-        _activation.deactivate()
+        activation.deactivate()

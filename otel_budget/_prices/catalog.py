@@ -10,8 +10,8 @@ from decimal import Decimal
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
-from . import regions
-from .rates import Rates
+from otel_budget._prices import regions
+from otel_budget._prices.rates import Rates
 
 if TYPE_CHECKING:
     from genai_prices.data_snapshot import DataSnapshot

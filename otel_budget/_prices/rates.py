@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any
 
-from .._usage import Tokens
+from otel_budget._usage import Tokens
 
 # Rates are whole picodollars for one token or unit, which keeps six decimals of a price per million.
 _PICOS = 10**12

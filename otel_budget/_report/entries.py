@@ -9,9 +9,9 @@ import json
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from otel_budget._files.otlp import Json, unwrap
-from otel_budget._files.reader import Span
 from otel_budget._telemetry import names
+from otel_budget._telemetry.trace_files.otlp import Json, unwrap
+from otel_budget._telemetry.trace_files.reader import Span
 
 NANO = 10**9  # to a dollar, and to a second
 

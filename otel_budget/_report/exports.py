@@ -10,7 +10,7 @@ from typing import TextIO
 
 from otel_budget._report.summary import Summary
 from otel_budget._report.tally import GROUP_FIELDS, STEP_FIELDS, Row
-from otel_budget._text import printable
+from otel_budget._util.text import printable
 
 
 def write_json(summary: Summary, out: TextIO) -> None:

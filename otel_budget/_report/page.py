@@ -11,7 +11,7 @@ import jinja2
 
 from otel_budget._report import tables, wording
 from otel_budget._report.summary import Summary
-from otel_budget._text import shortened, usd
+from otel_budget._util.text import shortened, usd
 
 _DAY = 86_400
 _PERIODS = {"second": 1, "minute": 60, "10 minutes": 600, "hour": 3600, "day": _DAY, "7 days": 7 * _DAY}

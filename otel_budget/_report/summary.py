@@ -6,9 +6,9 @@ import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from otel_budget._files.reader import TraceFiles
 from otel_budget._report.entries import Selection
 from otel_budget._report.tally import Row, Tally
+from otel_budget._telemetry.trace_files.reader import TraceFiles
 
 
 class ReportError(Exception):

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from otel_budget._report.summary import Summary
 from otel_budget._report.tally import GROUP_FIELDS, GROUPINGS, Row
-from otel_budget._text import moment, places_for, shortened, shown_name, usd
+from otel_budget._util.text import moment, places_for, shortened, shown_name, usd
 
 _MAX_STEPS = 1000
 _MAX_DAYS = 62

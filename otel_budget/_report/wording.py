@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from otel_budget._files.reader import TraceFiles
 from otel_budget._report.summary import Summary
-from otel_budget._text import counted, moment, printable, shown_name, usd
+from otel_budget._telemetry.trace_files.reader import TraceFiles
+from otel_budget._util.text import counted, moment, printable, shown_name, usd
 
 
 class Figure(NamedTuple):

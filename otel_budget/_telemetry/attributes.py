@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from .._ledger.budget import Budget
-from .._money import to_usd
-from .._usage import Charge, Tokens
-from . import names
+from otel_budget._budgets.budget import Budget
+from otel_budget._telemetry import names
+from otel_budget._usage import Charge, Tokens
+from otel_budget._util.money import to_usd
 
 _UNIT_NAMES = {
     f"{side}_{modality}_tokens": f"gen_ai.usage.{modality}.{side}_tokens"

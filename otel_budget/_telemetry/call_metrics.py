@@ -8,12 +8,12 @@ from typing import Any
 
 from opentelemetry.context import Context
 
-from .._apis.api import Api
-from .._apis.endpoint import Endpoint
-from .._usage import Charge
-from . import names
-from .histograms import record_all
-from .metrics import OTHER, Metrics
+from otel_budget._formats.api import Api
+from otel_budget._formats.endpoint import Endpoint
+from otel_budget._telemetry import names
+from otel_budget._telemetry.histograms import record_all
+from otel_budget._telemetry.metrics import OTHER, Metrics
+from otel_budget._usage import Charge
 
 # What decides the labels: also the requested model, the served one, the error's type, and whether there is a price.
 Kind = tuple[Api, Endpoint, str, str | None, str | None, bool]

@@ -13,13 +13,13 @@ from typing import Any
 from opentelemetry.context import Context
 from opentelemetry.metrics import CallbackOptions, Histogram, MeterProvider, Observation
 
-from .._background import after_fork, fork_safe_lock
-from .._faults import report_fault
-from .._ledger.budget import Budget
-from .._money import to_usd
-from .._usage import Charge
-from . import names
-from .histograms import record_all
+from otel_budget._budgets.budget import Budget
+from otel_budget._telemetry import names
+from otel_budget._telemetry.histograms import record_all
+from otel_budget._usage import Charge
+from otel_budget._util.background import after_fork, fork_safe_lock
+from otel_budget._util.faults import guard
+from otel_budget._util.money import to_usd
 
 Labels = tuple[tuple[str, Any], ...]
 Recorder = Callable[["Metrics", Any, list[Any]], None]
@@ -107,10 +107,8 @@ class Metrics:
                 record, kind, item = self._backlog.popleft()
                 batches[record, kind].append(item)
             for (record, kind), items in batches.items():
-                try:
+                with guard("recording metrics"):
                     record(self, kind, items)
-                except Exception:
-                    report_fault("recording metrics")
         finally:
             _catching_up.release()
 

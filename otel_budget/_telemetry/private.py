@@ -12,7 +12,7 @@ from opentelemetry.sdk.resources import SERVICE_NAME, OTELResourceDetector, Reso
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
-from .._faults import log_once
+from otel_budget._util.faults import log_once
 
 if TYPE_CHECKING:
     from opentelemetry.sdk.logs import LoggerProvider

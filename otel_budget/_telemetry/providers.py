@@ -14,14 +14,14 @@ from opentelemetry import trace
 from opentelemetry.metrics import MeterProvider, get_meter_provider
 from opentelemetry.sdk.trace import SpanProcessor
 
-from .._background import Worker, after_fork
-from .._config.settings import Settings
-from .._faults import report_fault
-from .._ledger.budget import Budget
-from .._patch import without_our_wrapper
-from . import names
-from .metrics import Metrics
-from .private import PrivateProviders
+from otel_budget._budgets.budget import Budget
+from otel_budget._config.settings import Settings
+from otel_budget._telemetry import names
+from otel_budget._telemetry.metrics import Metrics
+from otel_budget._telemetry.private import PrivateProviders
+from otel_budget._util.background import Worker, after_fork
+from otel_budget._util.faults import report_fault
+from otel_budget._util.patch import without_our_wrapper
 
 _SHUTDOWN_SECONDS = 3.0
 
@@ -137,9 +137,9 @@ class Providers:
                             provider.add_span_processor(processor)
                 self._tracing = found, provider.get_tracer(names.SCOPE), provider
                 self._start_flushers()
-            except Exception:
+            except Exception as fault:
                 self._tracing = found, trace.NoOpTracer(), None
-                report_fault("setting up traces")
+                report_fault("setting up traces", fault)
 
     def _join_metrics(self, found: MeterProvider) -> None:
         with self._lock:
@@ -149,9 +149,9 @@ class Providers:
                     self._metrics_of[provider] = Metrics(provider, self._read_quotas)
                 self._metering = found, None if provider is None else self._metrics_of[provider], provider
                 self._start_flushers()
-            except Exception:
+            except Exception as fault:
                 self._metering = found, None, None
-                report_fault("setting up metrics")
+                report_fault("setting up metrics", fault)
 
 
 def _is_placeholder(provider: object) -> bool:

@@ -11,9 +11,9 @@ from opentelemetry.context import Context
 from opentelemetry.sdk.trace import ReadableSpan, Span
 from opentelemetry.sdk.trace.export import SpanExporter
 
-from .._context.scope import Scope, surroundings
-from .._state import state
-from .._telemetry.files import FileCopier
+from otel_budget._calls.scope import Scope, surroundings
+from otel_budget._calls.state import state
+from otel_budget._telemetry.trace_files.copier import FileCopier
 
 
 class SessionFiles(FileCopier):

@@ -8,18 +8,18 @@ from typing import Any
 
 from opentelemetry.trace import SpanKind
 
-from .._apis import content
-from .._apis.api import Reply
-from .._calls import accounting, repeats
-from .._calls.pricing import charge_for
-from .._calls.span import ending_attributes
-from .._config import values
-from .._context.scope import here
-from .._runs.manual import add_span, first_stop
-from .._state import state
-from .._telemetry import names
-from .._usage import Charge, Tokens
-from .turns import NoUsage
+from otel_budget._api.manual import add_span, first_stop
+from otel_budget._calls import accounting, repeats
+from otel_budget._calls.pricing import charge_for
+from otel_budget._calls.scope import here
+from otel_budget._calls.span import ending_attributes
+from otel_budget._calls.state import state
+from otel_budget._config import values
+from otel_budget._formats import content
+from otel_budget._formats.api import Reply
+from otel_budget._telemetry import names
+from otel_budget._testing.turns import NoUsage
+from otel_budget._usage import Charge, Tokens
 
 
 def add_answer(reply: Reply, text: str | None, tool_calls: Sequence[Any]) -> None:
@@ -40,17 +40,17 @@ def add_answer(reply: Reply, text: str | None, tool_calls: Sequence[Any]) -> Non
 def log_call(model: str, reply: Reply) -> None:
     """The call has happened, so it is charged first. Then a limit that it passed raises."""
     scope, parent = here()
-    claims, calls = accounting.claims_for(scope), reply.tool_calls()
+    reservations, calls = accounting.reservations_for(scope), reply.tool_calls()
     budgets, tools = (*scope.budgets, state.process), [call.name for call in calls]
     rates = state.prices.find("", model, reply.variant or ())
     provider = (rates and rates.vendor) or "unknown"
     charges: list[Charge] = []
     if reply.tokens is not None:
-        limited = accounting.has_cost_limit(budgets, claims) is not None
+        limited = accounting.has_cost_limit(budgets, reservations) is not None
         charges.append(charge_for(model, reply.tokens, rates, reply.cost, cost_limited=limited))
         for other, used in reply.other_models:
             charges.append(charge_for(other, used, state.prices.find("", other), cost_limited=limited))
-    accounting.charge_afterwards(scope, claims, charges or [NoUsage(model, Tokens())], 1, provider, parent, tools)
+    accounting.charge_afterwards(scope, reservations, charges or [NoUsage(model, Tokens())], 1, provider, parent, tools)
     repeats.count(budgets, calls)
     stop = first_stop(f"A logged call to {model} passed a limit", after_charge=True)
     attributes = {names.OPERATION: "chat", names.PROVIDER: provider, names.REQUEST_MODEL: model}

@@ -10,21 +10,21 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Unpack, cast
 
-from .._config import values
-from .._config.limits import LimitOptions
-from .._config.prices import PriceOption
-from .._context.scope import LINK, surroundings
-from .._files.exporter import FileSpanExporter
-from .._money import format_usd, to_usd
-from .._runs.block import RunBlock
-from .._runs.run import Run
-from .._state import state
-from .._text import counted, printable
-from .._usage import Charge
-from . import logged
-from .files import session_files
-from .turns import Turn, costs_of, turn_table
-from .usage import read_token_usage
+from otel_budget._api.block import RunBlock
+from otel_budget._api.run import Run
+from otel_budget._calls.scope import LINK, surroundings
+from otel_budget._calls.state import state
+from otel_budget._config import values
+from otel_budget._config.limits import LimitOptions
+from otel_budget._config.prices import PriceOption
+from otel_budget._telemetry.trace_files.exporter import FileSpanExporter
+from otel_budget._testing import logged
+from otel_budget._testing.files import session_files
+from otel_budget._testing.turns import Turn, costs_of, turn_table
+from otel_budget._testing.usage import read_token_usage
+from otel_budget._usage import Charge
+from otel_budget._util.money import format_usd, to_usd
+from otel_budget._util.text import counted, printable
 
 
 class Session(Run):

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from .._config.prices import PriceOption, check_prices
-from .._money import to_usd
-from .._prices.book import PriceBook
-from .._text import counted, plain_table, shortened, usd
-from .._usage import Charge
+from otel_budget._config.prices import PriceOption, check_prices
+from otel_budget._prices.price_list import PriceList
+from otel_budget._usage import Charge
+from otel_budget._util.money import to_usd
+from otel_budget._util.text import counted, plain_table, shortened, usd
 
 _MOST_ROWS = 30
 _BAR = 10
@@ -54,13 +54,13 @@ class Turn:
 def costs_of(turns: Sequence[Turn], model_costs: Mapping[str, PriceOption] | None = None) -> list[int | None]:
     """Nanodollars for each turn, or None where it has no usage or no price."""
     prices = {} if model_costs is None else check_prices("model_costs", model_costs)
-    book = PriceBook(prices)
+    quota_set = PriceList(prices)
 
     def cost(charge: Charge, is_turn: bool) -> int | None:
         if model_costs is None or not (is_turn or charge.tokens.input or charge.tokens.output):
             return None if charge.unpriced else charge.cost
         prefix = max(filter(charge.model.lower().startswith, prices), key=len, default=None)
-        rates = None if prefix is None else book.find("", prefix)
+        rates = None if prefix is None else quota_set.find("", prefix)
         return None if rates is None else rates.cost(charge.tokens)
 
     every = [[cost(charge, turn.is_turn) for charge in turn.charges] if turn.has_usage else [None] for turn in turns]

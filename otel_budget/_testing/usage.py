@@ -6,11 +6,11 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from .._apis.api import Reply
-from .._apis.fields import Json
-from .._apis.messages import MESSAGES
-from .._apis.openai_usage import read_usage
-from .._config import values
+from otel_budget._config import values
+from otel_budget._formats.api import Reply
+from otel_budget._formats.fields import Json
+from otel_budget._formats.messages import MESSAGES
+from otel_budget._formats.openai_usage import read_usage
 
 _ANTHROPIC_CACHE = {"cache_read_input_tokens", "cache_creation_input_tokens"}  # in addition to `input_tokens`
 # Cache counts that are part of the input, as record(), Pydantic AI, LiteLLM and LangChain name them.
@@ -40,11 +40,11 @@ def read_token_usage(token_usage: object) -> Reply:
 
 def _read(usage: Json, reply: Reply) -> None:
     if "inputTokens" in usage:
-        from .._apis.converse import CONVERSE
+        from otel_budget._formats.converse import CONVERSE
 
         CONVERSE.read_reply({"usage": usage}, reply)
     elif usage.keys() & {"prompt_token_count", "promptTokenCount"}:
-        from .._apis.gemini import GEMINI
+        from otel_budget._formats.gemini import GEMINI
 
         GEMINI.read_reply({"usageMetadata": _in_camel_case(usage)}, reply)
     elif "input_tokens" in usage and "prompt_tokens" not in usage and usage.keys() & _ANTHROPIC_CACHE:

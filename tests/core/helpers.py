@@ -9,7 +9,7 @@ import sys
 import textwrap
 import time
 
-from otel_budget._ledger import ledger
+from otel_budget._budgets import ledger
 from tests.provider import Canned
 from tests.support import PROMPT
 

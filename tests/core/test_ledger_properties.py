@@ -8,9 +8,9 @@ import openai
 import pytest
 
 from otel_budget import ErrorAgent, budget
+from otel_budget._budgets import ledger
+from otel_budget._budgets.budget import Budget, Demand, Hold
 from otel_budget._config.limits import Limits
-from otel_budget._ledger import ledger
-from otel_budget._ledger.budget import Budget, Demand, Hold
 from otel_budget._usage import Charge, Tokens
 from tests.core.helpers import collect, failure, open_holds
 

@@ -9,7 +9,7 @@ import time_machine
 
 import otel_budget
 from otel_budget import ErrorBudget, ErrorMaxTokens, ErrorMaxTurns, ErrorUnpriced, Usage, budget
-from otel_budget._apis.endpoint import endpoint_at
+from otel_budget._formats.endpoint import endpoint_at
 from otel_budget._prices.catalog import list_rates
 from otel_budget._prices.maxima import max_output
 from otel_budget._usage import Tokens

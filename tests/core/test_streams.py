@@ -11,8 +11,8 @@ import pytest
 from opentelemetry import trace
 
 from otel_budget import Usage, budget
+from otel_budget._budgets import ledger
 from otel_budget._calls.call import Call
-from otel_budget._ledger import ledger
 from tests.core.helpers import (
     COST,
     OUTPUT,

@@ -220,7 +220,7 @@ def test_a_broken_span_processor_breaks_no_call(app, telemetry, guards_on, caplo
         "otel_budget._telemetry.metrics.Metrics.bounded",
         "opentelemetry.sdk.trace.Span.set_attributes",
         "otel_budget._telemetry.metrics.Metrics.count_charges",
-        "otel_budget._apis.chat.Chat.read_event",
+        "otel_budget._formats.chat.Chat.read_event",
         "otel_budget._calls.bill.charges_for",
     ],
 )

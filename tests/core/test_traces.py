@@ -8,7 +8,7 @@ from opentelemetry.sdk.trace import TracerProvider, sampling
 
 import otel_budget
 from otel_budget import ErrorBudget, ErrorMaxTurns, budget, check, record
-from otel_budget._ledger.budget import Budget
+from otel_budget._budgets.budget import Budget
 from tests.support import Telemetry
 
 

@@ -8,7 +8,7 @@ import time_machine
 
 import otel_budget
 from otel_budget import Quota
-from otel_budget._hooks.registry import SDKS
+from otel_budget._adapters.registry import SDKS
 from tests.guards.support import invoke, otel_budget_command, write
 
 ODD_KEY = "[bold]\x1b[2Jeve\n"

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import pytest
 
-from otel_budget import _apis
-from otel_budget._apis import routes
-from otel_budget._apis.api import Reply
-from otel_budget._apis.batches import BATCHES
-from otel_budget._apis.endpoint import endpoint_at
+from otel_budget import _formats
 from otel_budget._calls.sizing import Sizing
+from otel_budget._formats import routes
+from otel_budget._formats.api import Reply
+from otel_budget._formats.batches import BATCHES
+from otel_budget._formats.endpoint import endpoint_at
 
 APIS = {f"{type(api).__name__}-{api.operation}": api for _, api in routes._ROUTES}
 LEAVES = [None, True, False, 0, 1, -1, 550, 1.5, 1e300, "", [], {}]
@@ -20,7 +20,7 @@ LEAVES = [None, True, False, 0, 1, -1, 550, 1.5, 1e300, "", [], {}]
 def words_of(api):
     """The field names and values that a reader looks for, so that random JSON reaches its branches."""
     modules = {kind.__module__.rpartition(".")[2] for kind in type(api).__mro__[:-2]}
-    sources = [Path(_apis.__file__).with_name(f"{name}.py").read_text(encoding="utf-8") for name in modules]
+    sources = [Path(_formats.__file__).with_name(f"{name}.py").read_text(encoding="utf-8") for name in modules]
     return sorted({*re.findall(r'"([\w.-]+)"', " ".join(sources)), "model", "input_tokens", "output_tokens"})
 
 

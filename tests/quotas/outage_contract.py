@@ -6,7 +6,7 @@ from pytest import approx
 
 import otel_budget
 from otel_budget import ErrorStore, Quota, quota_status
-from otel_budget._state import state
+from otel_budget._calls.state import state
 from tests.quotas.helpers import in_parallel, wait_for
 from tests.quotas.quota_contract import QuotaFixtures
 from tests.support import CALL_COST
@@ -15,7 +15,7 @@ QUOTA = Quota(max_cost=1)
 
 
 def has_timed_out():
-    return state.quotas.keeper._breaker.tripped
+    return state.quotas.store_client._breaker.tripped
 
 
 def status_once_back():
@@ -86,7 +86,7 @@ class OutageContract(QuotaFixtures):
                 app.chat()
             otel_budget.check()
             assert telemetry.total("otel_budget.store.errors") >= 20
-            assert len(state.quotas.keeper._backlog.owed) < 5
+            assert len(state.quotas.store_client._backlog.owed) < 5
         assert status_once_back() == (approx(provider.bill.usd), 0, 21)
 
     def test_a_dry_run_does_not_wait_for_it(self, enforce, app, hung):

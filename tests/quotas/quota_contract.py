@@ -17,7 +17,7 @@ from pytest import approx
 
 import otel_budget
 from otel_budget import ErrorAgent, ErrorBudget, ErrorBusy, ErrorMaxTokens, ErrorMaxTurns, Quota, quota_status
-from otel_budget._quotas.keeper import Keeper
+from otel_budget._budgets.stores.client import StoreClient
 from tests.provider import Canned, Usage, chat_body
 from tests.quotas.helpers import in_parallel, output_of, program, until_refused, user, wait_for
 from tests.support import ANSWER, CALL_COST
@@ -193,7 +193,7 @@ print(sorted(type(error).__name__ for error in in_parallel(app.chat, 3)))
         assert (status.turns, status.reserved) == (1, 0)
 
     def test_a_killed_workers_hold_expires_and_is_charged(self, enforce, app, provider, monkeypatch):
-        monkeypatch.setattr(Keeper, "lease_seconds", 2)
+        monkeypatch.setattr(StoreClient, "lease_seconds", 2)
         enforce(quota := Quota(max_cost=0.2))
         provider.script.append(slow_reply(30))
         worker = multiprocessing.get_context("fork").Process(target=app.chat)
@@ -207,7 +207,7 @@ print(sorted(type(error).__name__ for error in in_parallel(app.chat, 3)))
         assert (quota_status(quota).reserved, quota_status(quota).spent) == (0, approx(held + CALL_COST))
 
     def test_a_live_calls_hold_outlasts_its_lease_and_a_slow_callback(self, enforce, app, provider, monkeypatch):
-        monkeypatch.setattr(Keeper, "lease_seconds", 2.5)
+        monkeypatch.setattr(StoreClient, "lease_seconds", 2.5)
         done = threading.Event()
         enforce(quota := Quota(max_cost=1), thresholds=0.001, on_threshold=lambda _: done.wait(30))
         provider.script.append(slow_reply(4.5))

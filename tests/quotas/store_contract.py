@@ -10,8 +10,8 @@ from contextlib import suppress
 
 import pytest
 
-from otel_budget._quotas.location import open_store
-from otel_budget._quotas.store import Account, Amount, Balance, Job, StoreFailure
+from otel_budget._budgets.stores.location import open_store
+from otel_budget._budgets.stores.store import Account, Amount, Balance, Job, StoreFailure
 
 USER = Account("day", "ann", 86400, max_cost=100)
 SERVICE = Account("month", "", 0, max_cost=1000)

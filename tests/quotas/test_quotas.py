@@ -7,7 +7,7 @@ import pytest
 
 import otel_budget
 from otel_budget import ErrorAgent, ErrorMaxTurns, ErrorStore, Quota, quota_status
-from otel_budget._quotas import sqlite_file
+from otel_budget._budgets.stores import sqlite_file
 from tests.quotas.helpers import output_of, program, until_refused, user
 from tests.quotas.outage_contract import OutageContract
 from tests.quotas.quota_contract import Processes, QuotaContract, QuotaFixtures

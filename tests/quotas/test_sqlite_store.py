@@ -9,9 +9,9 @@ from contextlib import closing
 import pytest
 import time_machine
 
-from otel_budget._quotas import sqlite_file, sqlite_steps
-from otel_budget._quotas.sqlite import SqliteStore
-from otel_budget._quotas.store import Amount, Balance, StoreFailure, WouldBlock
+from otel_budget._budgets.stores import sqlite_file, sqlite_steps
+from otel_budget._budgets.stores.sqlite import SqliteStore
+from otel_budget._budgets.stores.store import Amount, Balance, StoreFailure, WouldBlock
 from tests.quotas.store_contract import LONG, SERVICE, USER, StoreContract, in_child
 
 

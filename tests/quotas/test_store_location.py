@@ -5,9 +5,9 @@ import traceback
 
 import pytest
 
+from otel_budget._budgets.stores.location import open_store
+from otel_budget._budgets.stores.store import Account, Amount, Balance
 from otel_budget._config.store_url import check_store_url
-from otel_budget._quotas.location import open_store
-from otel_budget._quotas.store import Account, Amount, Balance
 
 ACCOUNTS = [Account("day", "ann", 0)]
 
@@ -97,7 +97,7 @@ def test_only_a_redis_store_needs_the_redis_package():
     program = """
 import sys
 sys.modules["redis"] = None
-from otel_budget._quotas.location import open_store
+from otel_budget._budgets.stores.location import open_store
 print(open_store("sqlite:///q.db", "shop").balances())
 open_store("redis://127.0.0.1", "shop")
 """

@@ -4,7 +4,7 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
-from otel_budget._quotas.windows import window_bounds
+from otel_budget._budgets.quotas.windows import window_bounds
 
 
 def utc(text):

@@ -6,9 +6,9 @@ import pytest
 import time_machine
 from redis.crc import key_slot
 
-from otel_budget._quotas import redis as redis_store
-from otel_budget._quotas.redis import RedisStore
-from otel_budget._quotas.store import Amount, Balance, StoreFailure, WouldBlock
+from otel_budget._budgets.stores import redis as redis_store
+from otel_budget._budgets.stores.redis import RedisStore
+from otel_budget._budgets.stores.store import Amount, Balance, StoreFailure, WouldBlock
 from tests.quotas.helpers import wait_for
 from tests.quotas.store_contract import LONG, SERVICE, USER, StoreContract
 from tests.servers.redis_server import RedisServer, Relay

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 if TYPE_CHECKING or __package__:
-    from . import _otel_budget_isolation as isolation
+    from otel_budget._guard.boot import _otel_budget_isolation as isolation
 else:
     isolation = __import__("_otel_budget_isolation")
 

@@ -1,0 +1,172 @@
+"""The span processor: totals for each trace, and charges for GenAI spans that our hooks did not see."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Unpack
+
+from opentelemetry.context import Context
+from opentelemetry.sdk.trace import Span, SpanProcessor
+from opentelemetry.trace import get_current_span, set_span_in_context
+
+from otel_budget._adapters.registry import outcomes
+from otel_budget._adapters.tracers.spans import ForeignCall, has_usage, read_foreign_span
+from otel_budget._budgets.decision import used_up
+from otel_budget._budgets.refusals import limit_error
+from otel_budget._calls import accounting, charged_calls, traces
+from otel_budget._calls.call import ACTIVE
+from otel_budget._calls.pricing import charge_for
+from otel_budget._calls.scope import LINK, Scope, scope_under, watching
+from otel_budget._calls.state import state
+from otel_budget._config.limits import LIMIT_CHECKS, LimitOptions, Limits
+from otel_budget._config.prices import PriceOption, check_prices
+from otel_budget._config.values import check_all
+from otel_budget._prices.price_list import PriceList
+from otel_budget._telemetry import names
+from otel_budget._telemetry.attributes import cost_attributes, run_attributes, usage_attributes
+from otel_budget._usage import Tokens
+from otel_budget._util.background import garbage
+from otel_budget._util.faults import guard, log_once
+
+_UNSEEN_TOKENS = 1_000  # charged each way for a call whose span has no usage
+
+
+class BudgetSpanProcessor(SpanProcessor):
+    """Prices every span that has GenAI usage, and writes each trace's totals on its local root span.
+
+    `instrument()` adds one for you. Add your own to a `TracerProvider` to use it alone, with limits for each trace.
+    A processor cannot refuse a call: it trips the budget, and then `check()` or the next hooked call raises.
+    """
+
+    def __init__(self, *, prices: Mapping[str, PriceOption] | None = None, **limits: Unpack[LimitOptions]) -> None:
+        self._limits = Limits(**check_all(LIMIT_CHECKS, limits)) if limits else None
+        self._prices = None if prices is None else PriceList(check_prices("prices", prices))
+
+    def on_start(self, span: Span, parent_context: Context | None = None) -> None:
+        with guard("following a span"):
+            if not _is_ours(span) and self._is_on():
+                node = traces.ensure_node(span, get_current_span(parent_context))
+                node.link, node.hooked = LINK.get() or state.ambient, watching()
+                if (call := ACTIVE.get()) is not None:
+                    node.call, node.within_call = call, True
+                if self._limits is not None and node.limits is not self._limits:
+                    node.limits = node.limits.tightened(self._limits) if node.limits else self._limits
+                if self._prices is not None:
+                    node.prices = self._prices
+
+    def _on_ending(self, span: Span) -> None:
+        """Runs before any processor's `on_end`, while the span can still be changed."""
+        with guard("adding up a span"):
+            if not _is_ours(span) and (self._is_on() or traces.node_of(span)):
+                node = traces.ensure_node(span)
+                if not node.ended:
+                    node.ended = True
+                    _account_for(span, node)
+                    node.call = None
+                    if span.parent is None or span.parent.is_remote:
+                        _close_trace(span)
+
+    def force_flush(self, timeout_millis: int = 30_000) -> bool:
+        return True
+
+    def _is_on(self) -> bool:
+        return True
+
+
+class JoinedProcessor(BudgetSpanProcessor):
+    """The one that we add to the app's provider. It cannot be taken off again, so it rests when we do."""
+
+    def _is_on(self) -> bool:
+        return watching()
+
+
+def _is_ours(span: Span) -> bool:
+    scope = span.instrumentation_scope
+    return scope is not None and scope.name == names.SCOPE
+
+
+def _account_for(span: Span, node: traces.Node) -> None:
+    """Charge the span's call, unless a hook or another span has."""
+    counted = node.counted or node.within_call
+    if counted and state.settings.call_spans:
+        return
+    attributes, is_call = span.attributes or {}, traces.is_model_call(span)
+    if not is_call and (counted or not has_usage(attributes)):
+        return
+    tracer, call = traces.tracer_name(span), read_foreign_span(attributes)
+    known = node.charged_calls or _charged_call_around(node)
+    if not known and (same := charged_calls.recognise(tracer, call.response_id, call.tokens, span.start_time or 0)):
+        known = (same,)
+    sdk = traces.traced_sdk(tracer)
+    if known or counted or (node.hooked and sdk is not None and outcomes.get(sdk, "") is None):
+        node.mark_counted()
+        _show_cost(span, known, with_usage=call.tokens is None)
+    elif call.tokens is not None or (sdk is not None and call.answered):
+        node.mark_counted()
+        _charge(span, node, call)
+
+
+def _charged_call_around(node: traces.Node) -> tuple[charged_calls.ChargedCall, ...]:
+    """For a tracer that sits between a hook and the SDK, and so ends its span before the hook ends the call."""
+    call = node.call
+    if call is None or not call.answered:
+        return ()
+    if not call.streaming:
+        call.finish()
+    return () if call.charged_call is None else (call.charged_call,)
+
+
+def _show_cost(span: Span, known: Sequence[charged_calls.ChargedCall], with_usage: bool) -> None:
+    """With our call spans off, one span of another tracer gets the cost."""
+    charges = [charge for charged_call in known if not charged_call.priced for charge in charged_call.charges]
+    if charges:
+        span.set_attributes(usage_attributes(charges) if with_usage else cost_attributes(charges))
+        for charged_call in known:
+            charged_call.priced = True
+
+
+def _charge(span: Span, node: traces.Node, call: ForeignCall) -> None:
+    state.ensure_configured()
+    scope = scope_under(node.link.follow()[0] if node.link else None, span)
+    if node.limits is not None and scope.budgets[0] is state.untraced:
+        state.untraced.limits = state.settings.limits.tightened(node.limits)
+    reservations = accounting.reservations_for(scope)
+    rates = (node.prices or state.prices).for_reply(call.host, call.model, call.served)
+    limited = accounting.has_cost_limit((*scope.budgets, state.process), reservations) is not None
+    tokens, estimated = call.tokens, call.tokens is None
+    if tokens is None:
+        tokens = Tokens(_UNSEEN_TOKENS, _UNSEEN_TOKENS * call.turns)
+        message = "A span from %s has no usage, so it is charged a guess. Ask streams for usage, or use instrument()."
+        log_once("no usage", message, traces.tracer_name(span))
+    charge = charge_for(call.model, tokens, rates, call.cost, estimated=estimated, cost_limited=limited)
+    charged_calls.note_traced(traces.tracer_name(span), call.response_id, charge)
+    span.set_attributes(cost_attributes([charge]))
+    for reservation in reservations:
+        if reservation.missing is not None:
+            log_once(
+                ("missing", reservation.missing.quota), "Another tracer's span was not charged. %s", reservation.missing
+            )
+
+    def book() -> None:
+        accounting.charge_afterwards(scope, reservations, [charge], call.turns, call.provider, span)
+        _trip(scope, call)
+
+    garbage.run_safely(book)
+
+
+def _trip(scope: Scope, call: ForeignCall) -> None:
+    for budget in scope.budgets:
+        setting = used_up(budget, passed=True)
+        if setting is not None and budget.stopped is None and budget.would_stop is None:
+            error = limit_error(budget, setting, f"A call to {call.model} that another tracer saw passed the limit")
+            accounting.note_stop(scope, budget, error, dry_run=budget.limits.dry_run, raised=False)
+
+
+def _close_trace(root: Span) -> None:
+    budget = traces.close(root.get_span_context().trace_id, for_good=root.parent is None)
+    if budget is not None:
+        root.set_attributes(run_attributes(budget))
+        metrics = state.providers.metrics()
+        if metrics is not None and not budget.has_runs:  # else the runs inside it are in the histograms already
+            labels = metrics.run_labels(root.name, {}, ())
+            garbage.run_safely(lambda: metrics.record_run(budget, labels, set_span_in_context(root)))

@@ -1,0 +1,102 @@
+"""Turns the hooks on and off, and sends what is left when the process ends."""
+
+from __future__ import annotations
+
+import atexit
+import sys
+import threading
+import time
+
+from otel_budget._adapters.registry import hook_sdks, stop_hooking
+from otel_budget._adapters.threads import carry_into_threads
+from otel_budget._adapters.tracers.processor import JoinedProcessor
+from otel_budget._calls import profiles, traces
+from otel_budget._calls.deferred import jobs
+from otel_budget._calls.state import state
+from otel_budget._calls.streams.reader import end_open_streams
+from otel_budget._util.background import after_fork
+from otel_budget._util.faults import forget_notices, log_once
+from otel_budget._util.patch import unpatch_all
+
+_EXIT_SECONDS = 3.0
+
+_processor = JoinedProcessor()
+_active = False
+lock = threading.RLock()
+
+
+def activate() -> None:
+    global _active
+    with lock:
+        state.ensure_configured()
+        state.providers.attach(_processor)
+        state.providers.tracer()
+        state.providers.metrics()
+        carry_into_threads()
+        traces.follow_unsampled_spans()
+        hook_sdks()
+        atexit.unregister(_at_exit)  # handlers run last to first, and ours must come before the providers' own
+        atexit.register(_at_exit)
+        _flush_when_child_exits()
+        _active = True
+
+
+def ensure_active() -> None:
+    if not _active:
+        activate()
+
+
+def unhook() -> None:
+    stop_hooking()
+    unpatch_all()
+
+
+def deactivate() -> None:
+    global _active
+    with lock:
+        _active = False
+        unhook()
+        jobs.forget()
+        flush_quotas(_EXIT_SECONDS)
+        state.providers.close()
+        state.forget()
+        state.providers.configure(state.settings)
+        traces.forget()
+        profiles.forget()
+        forget_notices()
+        for guard in state.observers:
+            guard.activate()
+
+
+def flush_quotas(timeout: float) -> bool:
+    deadline = time.monotonic() + timeout
+    results = [
+        store_client.flush(max(deadline - time.monotonic(), 0.01))
+        for store_client in list(state.store_clients.values())
+    ]
+    return all(results)
+
+
+def _at_exit(only_private: bool = True) -> None:
+    """The app's providers have exit handlers of their own, except where no `atexit` runs."""
+    end_open_streams()
+    if not flush_quotas(_EXIT_SECONDS):
+        log_once("unsettled", "The quota store is down at exit. Calls that it holds will be charged their worst case.")
+    state.providers.flush(_EXIT_SECONDS, only_private=only_private)
+
+
+def _flush_when_child_exits(_key: object = None) -> None:
+    """A multiprocessing child runs its own finalizers in place of `atexit`, and clears them when it starts."""
+    util = sys.modules.get("multiprocessing.util")
+    if util is not None and sys.modules["multiprocessing.process"].parent_process() is not None:
+        util.Finalize(None, _at_exit, (False,), exitpriority=0)
+
+
+def _in_child() -> None:
+    global lock
+    lock = threading.RLock()
+    if _active and (util := sys.modules.get("multiprocessing.util")) is not None:
+        util.register_after_fork(_processor, _flush_when_child_exits)
+
+
+after_fork(_in_child)

@@ -1,0 +1,162 @@
+"""`budget()` and `agent()`: a run around a block or a function."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Generator, Mapping
+from types import FrameType, TracebackType
+from typing import Any, TypeVar, Unpack, cast
+
+from otel_budget._api.run import ContextTokens, Run
+from otel_budget._api.steps import Step, async_generator_driver, drive_coroutine, drive_generator
+from otel_budget._calls.scope import IN_GENERATORS, Link, surroundings
+from otel_budget._config import values
+from otel_budget._config.limits import LIMIT_CHECKS, LimitOptions, OtherLimitOptions
+from otel_budget._util.background import garbage
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_GENERATORS = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
+_ENTERING = "__enter__", "__aenter__", "enter_context", "enter_async_context"
+
+
+class RunBlock:
+    """Use it in `with` or `async with`, or as a decorator. Each use is a fresh run."""
+
+    def __init__(
+        self, name: str | None, attributes: Mapping[str, Any] | None, limits: Mapping[str, Any], is_agent: bool = False
+    ) -> None:
+        if callable(name):
+            raise values.SettingError("name must be a string. As a decorator, write @budget() with its brackets")
+        self._name = values.text("name", name) if is_agent or name is not None else None
+        self._limits = values.check_all(LIMIT_CHECKS, limits)
+        self._attributes = check_attributes(attributes)
+        self._is_agent = is_agent
+        self._entered: dict[Run, tuple[ContextTokens, dict[int, Link | None]]] = {}
+
+    def __enter__(self) -> Run:
+        return self._enter(sys._getframe(1))
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        scope, _ = surroundings()  # several tasks may be inside this block at once
+        while scope is not None and scope.run not in self._entered:
+            scope = scope.parent
+        run, (tokens, outer_links) = (
+            self._entered.popitem() if scope is None else (scope.run, self._entered.pop(scope.run))
+        )
+        for generator, outer_link in outer_links.items():
+            if outer_link is None:
+                IN_GENERATORS.pop(generator, None)
+            else:
+                IN_GENERATORS[generator] = outer_link
+        if not run._pause(tokens) and outer_links:
+            run._own_link.step_out()
+        run._close(error)
+
+    async def __aenter__(self) -> Run:
+        return self._enter(sys._getframe(1))
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self.__exit__(kind, error, traceback)
+
+    def __call__(self, function: F) -> F:
+        if inspect.isasyncgenfunction(function):
+            wrapper = self._around_async_generator(function)
+        elif inspect.isgeneratorfunction(function):
+            wrapper = self._around_generator(function)
+        elif inspect.iscoroutinefunction(function):
+            wrapper = self._around_coroutine(function)
+        else:
+            wrapper = self._around_function(function)
+        return cast("F", functools.wraps(function)(wrapper))
+
+    def _open(self) -> Run:
+        return Run(self._name, self._limits, self._attributes, self._is_agent)
+
+    def _enter(self, caller: FrameType | None) -> Run:
+        run = self._open()
+        outer_links = {}
+        # The block may also stand in a context manager of the app's, which a generator has entered.
+        while caller is not None and (caller.f_code.co_flags & _GENERATORS or caller.f_code.co_name in _ENTERING):
+            if caller.f_code.co_flags & _GENERATORS:
+                garbage.start()
+                outer_links[id(caller)] = IN_GENERATORS.get(id(caller))
+                IN_GENERATORS[id(caller)] = run._own_link
+                if caller.f_back is None or caller.f_back.f_code.co_name not in _ENTERING:
+                    break
+            caller = caller.f_back
+        self._entered[run] = run._resume(), outer_links
+        return run
+
+    def _around_function(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            run = self._open()
+            with Step(run):
+                result = function(*args, **kwargs)
+            # Another decorator may hide what kind of function it is.
+            if inspect.iscoroutine(result):
+                return drive_coroutine(run, result)
+            if inspect.isgenerator(result):
+                return drive_generator(run, result)
+            if inspect.isasyncgen(result):
+                return async_generator_driver(lambda: (run, result))()
+            run._close(None, result)
+            return result
+
+        return call
+
+    def _around_coroutine(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        async def call(*args: Any, **kwargs: Any) -> Any:
+            coroutine = function(*args, **kwargs)
+            return await drive_coroutine(self._open(), coroutine)
+
+        return call
+
+    def _around_generator(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
+            generator = function(*args, **kwargs)
+            return (yield from drive_generator(self._open(), generator))
+
+        return call
+
+    def _around_async_generator(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def begin(*args: Any, **kwargs: Any) -> tuple[Run, Any]:
+            generator = function(*args, **kwargs)
+            return self._open(), generator
+
+        return async_generator_driver(begin)
+
+
+def check_attributes(attributes: Mapping[str, Any] | None) -> dict[str, Any]:
+    """None counts as absent, and values that a span cannot hold, such as UUIDs, become text."""
+    given = {} if attributes is None else values.table("attributes", attributes)
+    plain = str, bool, int, float, list, tuple
+    return {key: value if isinstance(value, plain) else str(value) for key, value in given.items() if value is not None}
+
+
+def budget(
+    name: str | None = None, *, attributes: Mapping[str, Any] | None = None, **limits: Unpack[LimitOptions]
+) -> RunBlock:
+    """A run with its own span and limits. Calls inside it count against it, and against every run around it.
+
+    `attributes` go on its span and on its calls' spans, and choose the keys of quotas.
+    """
+    return RunBlock(name, attributes, limits)
+
+
+def agent(
+    name: str,
+    max_turns: int | None = 10,
+    max_cost: float | None = None,
+    *,
+    attributes: Mapping[str, Any] | None = None,
+    **limits: Unpack[OtherLimitOptions],
+) -> RunBlock:
+    """`budget()` as an `invoke_agent` span, with a default that ends any loop."""
+    return RunBlock(name, attributes, {"max_turns": max_turns, "max_cost": max_cost, **limits}, is_agent=True)

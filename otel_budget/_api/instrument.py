@@ -1,0 +1,64 @@
+"""The one line, and its opposite."""
+
+from __future__ import annotations
+
+import time
+from typing import Any, Unpack
+
+from otel_budget._adapters.registry import SDKS, require_hooks
+from otel_budget._api import activation
+from otel_budget._calls import traces
+from otel_budget._calls.state import state
+from otel_budget._config.settings import Options, load_settings
+from otel_budget._config.values import SettingError, number
+
+
+def instrument(**settings: Unpack[Options]) -> None:
+    """Trace, price and limit the calls of every provider SDK, also through clients that already exist.
+
+    The limits hold for each trace; calls outside any trace make up one run together. With no limit, it only observes.
+    A second call replaces the settings and keeps what was spent. A bad setting raises, and changes nothing.
+    """
+    loaded = load_settings(settings)
+    known = dict.fromkeys(sdk.name for sdk in SDKS)
+    for name in loaded.skip_sdks:
+        if name not in known:
+            raise SettingError(f"skip_sdks must name some of {', '.join(known)}, not {name!r}")
+    with activation.lock:
+        skipped = state.settings.skip_sdks
+        state.configure(loaded)
+        if loaded.skip_sdks != skipped:
+            activation.unhook()
+        traces.retake_limits()
+        state.instrumented = True
+        activation.activate()
+    if state.has_limits():
+        require_hooks()
+
+
+def uninstrument() -> None:
+    """Remove the hooks, and forget the settings and what was spent. Quota stores keep their sums."""
+    activation.deactivate()
+
+
+def flush(timeout: float = 5.0) -> bool:
+    """Send pending quota charges, spans and metrics now. Blocks for about `timeout` seconds at most.
+
+    Returns whether all of it was handed over in time. Call it before a serverless handler returns.
+    """
+    deadline = time.monotonic() + number("timeout", timeout)
+    settled = activation.flush_quotas(timeout)
+    return state.providers.flush(max(deadline - time.monotonic(), 0.01)) and settled
+
+
+class Instrumentor:
+    """What `opentelemetry-instrument` loads. The settings come from the environment."""
+
+    def instrumentation_dependencies(self) -> tuple[str, ...]:
+        return ()
+
+    def instrument(self, **options: Any) -> None:
+        instrument(**{name: options[name] for name in ("tracer_provider", "meter_provider") if name in options})
+
+    def uninstrument(self, **_options: Any) -> None:
+        uninstrument()

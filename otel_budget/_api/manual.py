@@ -1,0 +1,114 @@
+"""Charging and checking by hand, for what the hooks do not see."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from opentelemetry.trace import SpanKind, set_span_in_context
+
+from otel_budget._budgets.budget import Budget
+from otel_budget._budgets.decision import used_up
+from otel_budget._budgets.quotas.reservation import store_error
+from otel_budget._budgets.refusals import limit_error
+from otel_budget._budgets.stores.store import StoreFailure
+from otel_budget._calls import accounting
+from otel_budget._calls.pricing import charge_for
+from otel_budget._calls.scope import Scope, here
+from otel_budget._calls.span import add_run_attributes
+from otel_budget._calls.state import state
+from otel_budget._config import values
+from otel_budget._errors import ErrorAgent
+from otel_budget._telemetry import names
+from otel_budget._telemetry.attributes import usage_attributes
+from otel_budget._usage import Charge, Tokens
+from otel_budget._util.faults import guard
+
+
+def record(
+    *,
+    model: str | None = None,
+    input_tokens: int = 0,
+    output_tokens: int = 0,
+    cache_read_tokens: int = 0,
+    cache_write_tokens: int = 0,
+    cost_usd: float | None = None,
+) -> None:
+    """Charge something that has already happened, such as a paid tool or a call through another client.
+
+    With `model` it counts as a turn, and is priced unless `cost_usd` is given. `input_tokens` includes the cache.
+    It never refuses: call `check()` before spending.
+    """
+    model = values.optional(values.text)("model", model)
+    cost = values.optional(values.money)("cost_usd", cost_usd)
+    tokens = Tokens(
+        values.count("input_tokens", input_tokens),
+        values.count("output_tokens", output_tokens),
+        values.count("cache_read_tokens", cache_read_tokens),
+        values.count("cache_write_tokens", cache_write_tokens),
+    )
+    if tokens.cache_read + tokens.cache_write > tokens.input:
+        raise values.SettingError("input_tokens must include cache_read_tokens and cache_write_tokens")
+    if model is None and cost is None and not (tokens.input or tokens.output):
+        raise values.SettingError("record() needs cost_usd, or a model and its tokens")
+    state.ensure_configured()
+    scope, parent = here()
+    reservations = accounting.reservations_for(scope)
+    if cost is None:
+        limited = accounting.has_cost_limit((*scope.budgets, state.process), reservations) is not None
+        charge = charge_for(model or "other", tokens, state.prices.find("", model or ""), cost_limited=limited)
+    else:
+        charge = Charge(model or "other", tokens, cost, "user")
+    accounting.charge_afterwards(scope, reservations, [charge], int(model is not None), "manual", parent)
+    attributes = usage_attributes([charge]) | ({names.REQUEST_MODEL: model} if model else {})
+    add_span(f"record {model or ''}".strip(), SpanKind.INTERNAL, attributes)
+    for reservation in reservations:
+        if reservation.missing is not None and not reservation.dry_run:
+            raise reservation.missing
+
+
+def check() -> None:
+    """Raise an `ErrorAgent` if any limit that applies here is used up.
+
+    With quotas it asks the store and blocks, so on an event loop use `await asyncio.to_thread(check)`.
+    """
+    state.ensure_configured()
+    if (stop := first_stop("A limit is used up", after_charge=False)) is not None:
+        raise stop
+
+
+def first_stop(what: str, *, after_charge: bool) -> ErrorAgent | None:
+    """Notes the limits here that are used up, or after a charge those that were passed, up to the first that binds."""
+    scope, parent = here()
+    for budget, error, dry_run in _stops(scope, what, after_charge):
+        accounting.note_stop(scope, budget, error, None if after_charge else parent, dry_run=dry_run)
+        if not dry_run:
+            return error
+    return None
+
+
+def _stops(scope: Scope, what: str, after_charge: bool) -> Iterator[tuple[Budget | None, ErrorAgent, bool]]:
+    budgets: list[Budget] = [*scope.budgets, state.process]
+    for quota_set in state.quota_sets():
+        reservation = quota_set.reservation(scope.attributes, scope.trace_id)
+        if reservation.missing is not None:
+            yield None, reservation.missing, reservation.dry_run
+        try:
+            quota_set.read(reservation.budgets)
+            budgets += reservation.budgets
+        except StoreFailure as failure:
+            if not (quota_set.allow_on_error or after_charge):  # a charge is kept until the store answers
+                yield None, store_error(failure), False
+    for budget in budgets:
+        if (setting := used_up(budget, passed=after_charge)) is not None:
+            yield budget, limit_error(budget, setting, what), budget.limits.dry_run
+
+
+def add_span(name: str, kind: SpanKind, attributes: dict[str, Any]) -> None:
+    """For a step that is already over."""
+    with guard("recording a step given by hand"):
+        scope, parent = here()
+        attributes |= {names.RUN_NAME: scope.name} if scope.name else {}
+        span = state.providers.tracer().start_span(name, set_span_in_context(parent), kind, attributes)
+        add_run_attributes(span, scope.attributes)
+        span.end()

@@ -1,0 +1,201 @@
+"""A run: a stretch of work with its own budget and span."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Mapping
+from contextvars import Token
+from typing import Any
+
+from opentelemetry import context as otel_context
+from opentelemetry.trace import INVALID_SPAN, Span, StatusCode, get_current_span, set_span_in_context
+
+from otel_budget._adapters.registry import require_hooks
+from otel_budget._adapters.unwrap import wrapped_stop
+from otel_budget._api.activation import ensure_active
+from otel_budget._budgets.budget import Budget, remaining
+from otel_budget._budgets.decision import used_up
+from otel_budget._budgets.ledger import LOCK
+from otel_budget._budgets.refusals import limit_error
+from otel_budget._calls import accounting, traces
+from otel_budget._calls.scope import LINK, Link, Listener, Scope, scope_under, surroundings
+from otel_budget._calls.span import add_run_attributes
+from otel_budget._calls.state import state
+from otel_budget._errors import ErrorAgent
+from otel_budget._telemetry import names
+from otel_budget._telemetry.attributes import run_attributes
+from otel_budget._usage import Remaining, Usage
+from otel_budget._util.background import after_fork, garbage
+from otel_budget._util.faults import guard, report_fault
+from otel_budget._util.money import to_usd
+
+ContextTokens = tuple[Token[Link | None], Any]
+
+_limited: weakref.WeakSet[Budget] = weakref.WeakSet()
+
+
+class Run:
+    """What `budget()` and `agent()` give you. It can be read from any thread, during the run and after it."""
+
+    def __init__(
+        self,
+        name: str | None,
+        limits: Mapping[str, Any],
+        attributes: Mapping[str, Any],
+        is_agent: bool = False,
+        listener: Listener | None = None,
+    ) -> None:
+        ensure_active()
+        runs, parent = surroundings()
+        self.name = name
+        self._budget = budget = Budget(
+            "run", name, (runs.policy if runs else state.settings.limits).for_child(**limits)
+        )
+        budget.by_model = {}
+        if budget.limits.binds:
+            require_hooks()
+            _limited.add(budget)
+        span = budget.span = _start_span(name, is_agent, parent)
+        if span.get_span_context().is_valid:
+            traces.ensure_node(span, parent)
+        outer = scope_under(runs, span)
+        # With the SDK disabled there are no trace ids, so each outermost run stands for a trace.
+        above = (Budget("trace", None, outer.policy),) if outer.budgets[0] is state.untraced else outer.budgets
+        above[0].has_runs = True
+        self._is_root = runs is None and not parent.get_span_context().is_valid
+        self._scope = Scope(
+            (*above, budget),
+            budget.limits,
+            outer.trace_id,
+            self,
+            name or outer.name,
+            {**outer.attributes, **attributes},
+            outer.listeners if listener is None else (*outer.listeners, listener),
+            runs,
+        )
+        self._handling = sys.exception()
+        self._own_link = Link(self._scope, span, parent)
+        self._link: Link | None = self._own_link
+        self._context = set_span_in_context(span) if span is not INVALID_SPAN else otel_context.get_current()
+
+    @property
+    def usage(self) -> Usage:
+        """Everything charged so far, nested runs included."""
+        with LOCK:
+            return self._budget.usage()
+
+    @property
+    def by_model(self) -> dict[str, Usage]:
+        """`usage`, by the model that was requested."""
+        with LOCK:
+            totals = {model: tuple(sums) for model, sums in (self._budget.by_model or {}).items()}
+        return {model: Usage(sent, got, to_usd(cost), turns) for model, (sent, got, cost, turns) in totals.items()}
+
+    @property
+    def remaining(self) -> Remaining:
+        """What is left under this run's limits and those around it, quotas aside."""
+        with LOCK:
+            return remaining((*self._scope.budgets, state.process))
+
+    @property
+    def stopped(self) -> ErrorAgent | None:
+        """The first limit error, even if some code swallowed it."""
+        return self._budget.stopped
+
+    @property
+    def would_stop(self) -> ErrorAgent | None:
+        """With `on_limit="warn"`, the first error that would have been raised."""
+        return self._budget.would_stop
+
+    @property
+    def unpriced_calls(self) -> int:
+        """Calls to models with no price. When there are any, the cost is incomplete or a guess."""
+        return self._budget.unpriced_calls
+
+    def __repr__(self) -> str:
+        return f"<Run {self.name!r} {self.usage}>"
+
+    def _resume(self) -> ContextTokens:
+        return LINK.set(self._link), otel_context.attach(self._context)
+
+    def _pause(self, tokens: ContextTokens) -> bool:
+        """Keeps what the run's own code made current, for a generator's next step. Returns whether it was in order."""
+        link, context = LINK.get(), otel_context.get_current()
+        try:
+            LINK.reset(tokens[0])
+        except ValueError:  # a generator that is closed in another context has nothing to restore there
+            return False
+        otel_context.detach(tokens[1])
+        if (outer := LINK.get()) is not None and outer.stale_span is get_current_span():  # it ended before this one
+            otel_context.attach(set_span_in_context(outer.follow()[1]))
+        self._link, self._context = link, context
+        return link is self._own_link
+
+    def _close(self, error: BaseException | None, result: Any = None) -> None:
+        """Raises if a limit was passed and nothing has said so yet, or if `error` only wraps one of ours."""
+        self._scope.ended = True
+        stop = self._overshoot() if error is None else wrapped_stop(error, self._handling)
+        ending, self._handling = stop or error, None
+        if isinstance(ending, ErrorAgent) and self._budget.stopped is None:
+            self._budget.stopped = ending
+        garbage.run_safely(self._report, ending)
+        if stop is not None:
+            if error is None:
+                stop.response = result
+            raise stop from error
+
+    def _overshoot(self) -> ErrorAgent | None:
+        scope = self._scope
+        for budget in (self._budget, scope.budgets[0]) if self._is_root else (self._budget,):
+            enforced = budget.limits.binds and not budget.limits.dry_run
+            setting = used_up(budget, passed=True) if enforced and not budget.raised else None
+            if setting is not None:
+                error = limit_error(budget, setting, "Usage that could not be bounded beforehand passed the limit")
+                return error if budget.stopped else accounting.note_stop(scope, budget, error)
+        return None
+
+    def _report(self, error: BaseException | None) -> None:
+        budget, scope = self._budget, self._scope
+        span, budget.span = budget.span, None
+        context, self._link, self._context = self._context, None, otel_context.Context()
+        with guard("recording a run"):
+            if span.is_recording():
+                span.set_attributes(
+                    (run_attributes(scope.budgets[0]) if self._is_root else {}) | run_attributes(budget)
+                )
+                add_run_attributes(span, scope.attributes)
+                if isinstance(error, Exception):
+                    span.set_attribute(names.ERROR_TYPE, type(error).__qualname__)
+                    span.set_status(StatusCode.ERROR, str(error) if isinstance(error, ErrorAgent) else None)
+            if (budget.turns or budget.cost or budget.stopped) and (metrics := state.providers.metrics()) is not None:
+                metrics.record_run(budget, accounting.run_labels(metrics, scope), context)
+            if self._is_root:
+                traces.close(scope.trace_id, for_good=True)
+            span.end()
+
+
+def current() -> Run | None:
+    """The innermost run, or None outside any."""
+    runs, _ = surroundings()
+    return None if runs is None else runs.run
+
+
+def _start_span(name: str | None, is_agent: bool, parent: Span) -> Span:
+    attributes = {names.RUN_NAME: name} if name else {}
+    if is_agent:
+        attributes |= {names.OPERATION: "invoke_agent", "gen_ai.agent.name": name or ""}
+    try:
+        title = f"invoke_agent {name}" if is_agent else name or "budget"
+        return state.providers.tracer().start_span(title, set_span_in_context(parent), attributes=attributes)
+    except Exception as fault:
+        report_fault("starting a run's span", fault)
+        return INVALID_SPAN
+
+
+def _mark_inherited() -> None:
+    for budget in _limited:
+        budget.inherited = True
+
+
+after_fork(_mark_inherited)

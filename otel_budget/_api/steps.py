@@ -1,0 +1,70 @@
+"""Drives a decorated function. Its run is current only while it runs, not between a generator's items."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator, Callable, Generator
+from typing import Any
+
+from otel_budget._api.run import Run
+from otel_budget._util.background import garbage
+
+
+class Step:
+    """Makes the run current. An error ends it."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+
+    def __enter__(self) -> None:
+        self._tokens = self._run._resume()
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        self._run._pause(self._tokens)
+        if error is not None:
+            self._run._close(error)
+
+
+async def drive_coroutine(run: Run, coroutine: Any) -> Any:
+    with Step(run):
+        result = await coroutine
+    run._close(None, result)
+    return result
+
+
+def drive_generator(run: Run, generator: Any) -> Generator[Any, Any, Any]:
+    garbage.start()
+    advance, value = generator.send, None
+    while True:
+        with Step(run):
+            try:
+                item = advance(value)
+            except StopIteration as end:
+                result = end.value
+                break
+        try:
+            advance, value = generator.send, (yield item)
+        except BaseException as error:
+            advance, value = generator.throw, error
+    run._close(None, result)
+    return result
+
+
+def async_generator_driver(begin: Callable[..., tuple[Run, Any]]) -> Callable[..., AsyncGenerator[Any, Any]]:
+    """There is no `yield from` for these, so the driver itself must be the function that the caller sees."""
+
+    async def drive(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
+        run, generator = begin(*args, **kwargs)
+        advance, value = generator.asend, None
+        while True:
+            with Step(run):
+                try:
+                    item = await advance(value)
+                except StopAsyncIteration:
+                    break
+            try:
+                advance, value = generator.asend, (yield item)
+            except BaseException as error:
+                advance, value = generator.athrow, error
+        run._close(None)
+
+    return drive

@@ -1,0 +1,96 @@
+"""Errors that say which budget stopped what, and what to change."""
+
+from __future__ import annotations
+
+from typing import Any, TypeVar
+
+from otel_budget._budgets.budget import Budget
+from otel_budget._errors import (
+    ErrorAgent,
+    ErrorBudget,
+    ErrorBusy,
+    ErrorLoop,
+    ErrorMaxTokens,
+    ErrorMaxTurns,
+    ErrorUnpriced,
+)
+from otel_budget._util.money import format_usd, to_usd
+
+E = TypeVar("E", bound=ErrorAgent)
+
+_UNTRACED = (
+    " Calls outside any trace make up one run together. In a server, give each request its own run"
+    " with BudgetMiddleware or `with otel_budget.budget():`."
+)
+
+
+def describe(budget: Budget) -> str:
+    if budget.kind == "quota":
+        return f"quota {budget.name!r}" + (f" for {budget.quota_key!r}" if budget.quota_key else "")
+    if budget.kind == "run":
+        return f"run {budget.name!r}" if budget.name else "the run"
+    return "the program's run" if budget.untraced else f"the {budget.kind}"
+
+
+def limit_error(budget: Budget, setting: str, what: str, *, cost: int = 0, tokens: int = 0) -> ErrorAgent:
+    """`what` says what happened, and `cost` and `tokens` what was needed."""
+    limits, who = budget.limits, describe(budget)
+    where = "" if budget.kind in ("run", "quota") else " in instrument()"
+    advice = f" Raise {'max_process_cost' if budget.kind == 'process' else setting}{where} to allow more."
+    if setting == "max_turns":
+        text = f"{what}: {who} has used {budget.turns} of its {limits.max_turns} turns.{advice}"
+        turn = budget.turns + (budget.turns <= (limits.max_turns or 0))
+        return _error(ErrorMaxTurns, budget, text, turn=turn, limit=limits.max_turns)
+    if setting == "max_repeats":
+        text = (
+            f"{what}: in {who} the model asked for tool {budget.looping_tool!r} with the same arguments"
+            f" more than {limits.max_repeats} times.{advice}"
+        )
+        return _error(ErrorLoop, budget, text, tool=budget.looping_tool, limit=limits.max_repeats)
+    if setting == "max_total_tokens":
+        used, held, most = budget.tokens, budget.held_tokens, limits.max_total_tokens
+        text = f"{what}: {who} has used {used:,} of its {most:,} tokens"
+        text += _details(held and f"{held:,}", tokens and f"{tokens:,}") + advice
+        return _error(ErrorMaxTokens, budget, text, used=used, reserved=held, limit=most, needed=tokens)
+    spent, reserved, limit, needed = map(to_usd, (budget.cost, budget.held_cost, limits.max_cost or 0, cost))
+    text = f"{what}: {who} has spent {format_usd(spent)} of its {format_usd(limit)}"
+    text += _details(reserved and format_usd(reserved), needed and format_usd(needed)) + advice
+    return _error(ErrorBudget, budget, text, spent=spent, reserved=reserved, limit=limit, needed=needed)
+
+
+def unpriced_error(budget: Budget, model: str) -> ErrorUnpriced:
+    text = (
+        f"Refused a call to {model}: it has no known price, so the cost limit of {describe(budget)} cannot bind."
+        f' Give it one in USD per million tokens: instrument(prices={{{model!r}: {{"input": 1.0, "output": 4.0}}}}).'
+        " The price can also be 0, or the name of the model that it stands for."
+    )
+    return _error(ErrorUnpriced, budget, text, model=model)
+
+
+def busy_error(budget: Budget, model: str, seconds: float) -> ErrorBusy:
+    text = (
+        f"Refused a call to {model}: calls in flight have held {describe(budget)} for {seconds:g} s with no progress."
+        " Try again, raise max_wait, or set max_output_tokens so that each call holds less."
+    )
+    return _error(ErrorBusy, budget, text)
+
+
+def forked_error(budget: Budget, model: str) -> ErrorAgent:
+    text = (
+        f"Refused a call to {model}: this process was forked inside {describe(budget)}, whose limit cannot span"
+        " processes. Use a Quota instead: instrument(quotas=[Quota(max_cost=…)])."
+    )
+    return _error(ErrorAgent, budget, text)
+
+
+def _details(reserved: object, needed: object) -> str:
+    held = f", calls in flight have reserved {reserved}" if reserved else ""
+    return held + (f", and this one needs {needed}." if needed else ".")
+
+
+def _error(kind: type[E], budget: Budget, text: str, **fields: Any) -> E:
+    if budget.kind == "quota":
+        fields.update(quota=budget.name, key=budget.quota_key, resets_at=budget.resets_at)
+        if budget.resets_at is not None:
+            text += f" It resets at {budget.resets_at.isoformat(sep=' ', timespec='minutes')}."
+    return kind(text + _UNTRACED * budget.untraced, usage=budget.usage(), budget=budget.kind, **fields)

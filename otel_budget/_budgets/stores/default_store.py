@@ -1,0 +1,82 @@
+"""The store that needs no set-up: a file for each service, and one for the traces that cross them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from otel_budget._budgets.stores.names import is_shared
+from otel_budget._budgets.stores.sqlite import SqliteStore
+from otel_budget._budgets.stores.store import Account, Amount, Balance, Job
+
+
+class DefaultStore:
+    """A step over both files is not atomic. But each half is safe to repeat, and a refusal takes the first back."""
+
+    def __init__(self, path: Path, service: str) -> None:
+        self.path = path
+        self._own = SqliteStore(path, service)
+        self._traces = SqliteStore(path.with_name("traces.sqlite3"), service)
+        self._used = {self._own}
+
+    def reserve(
+        self, hold: str, accounts: Sequence[Account], amount: Amount, *, lease: float, wait: bool = True
+    ) -> tuple[bool, list[Balance]]:
+        shared, own = self._split(accounts)
+        if not shared or not own:
+            return (self._traces if shared else self._own).reserve(hold, accounts, amount, lease=lease, wait=wait)
+        held, of_shared = self._traces.reserve(hold, shared, amount, lease=lease, wait=wait)
+        if held:
+            held, of_own = self._own.reserve(hold, own, amount, lease=lease, wait=wait)
+            if not held:
+                of_shared = self._traces.settle(hold, shared, Amount(), wait=wait)
+        else:
+            of_own = self._own.read(own, wait=wait)
+        return held, _in_order(accounts, of_shared, of_own)
+
+    def settle(
+        self, hold: str, accounts: Sequence[Account], amount: Amount, *, job: Job | None = None, wait: bool = True
+    ) -> list[Balance]:
+        shared, own = self._split(accounts)
+        if not shared:
+            return self._own.settle(hold, own, amount, job=job, wait=wait)
+        of_shared = self._traces.settle(hold, shared, amount, job=job, wait=wait)
+        return _in_order(accounts, of_shared, self._own.settle(hold, own, amount, job=job, wait=wait) if own else [])
+
+    def conclude(self, job: str, amount: Amount, *, wait: bool = True) -> list[tuple[Account, Balance]]:
+        of_shared = self._traces.conclude(job, amount, wait=wait) if self._traces.path.exists() else []
+        return of_shared + self._own.conclude(job, amount, wait=wait)
+
+    def renew(self, idle_by_hold: Mapping[str, bool], *, lease: float) -> None:
+        for store in self._used.copy():
+            store.renew(idle_by_hold, lease=lease)
+
+    def tidy(self) -> None:
+        for store in self._used.copy():
+            store.tidy()
+
+    def read(self, accounts: Sequence[Account]) -> list[Balance]:
+        shared, own = self._split(accounts)
+        of_shared = self._traces.read(shared) if self._traces in self._used else []
+        return _in_order(accounts, of_shared, self._own.read(own))
+
+    def balances(self, quota: str | None = None) -> list[tuple[Account, Balance]]:
+        return self._own.balances(quota) + (self._traces.balances(quota) if self._traces.path.exists() else [])
+
+    def reset(self, quota: str, key: str | None = None) -> int:
+        return (self._traces if is_shared(quota) else self._own).reset(quota, key)
+
+    def close(self) -> None:
+        self._own.close()
+        self._traces.close()
+
+    def _split(self, accounts: Sequence[Account]) -> tuple[Sequence[Account], Sequence[Account]]:
+        shared = [account for account in accounts if is_shared(account.quota)]
+        if not shared:
+            return (), accounts
+        self._used.add(self._traces)
+        return shared, [account for account in accounts if not is_shared(account.quota)]
+
+
+def _in_order(accounts: Sequence[Account], of_shared: list[Balance], of_own: list[Balance]) -> list[Balance]:
+    return [(of_shared if is_shared(account.quota) else of_own).pop(0) for account in accounts]

@@ -1,0 +1,64 @@
+"""The calls that were charged lately, so that another tracer's span of the same call is not charged again.
+
+Ancestry cannot tell: many tracers never make their span current, and some start it after the call.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Sequence
+from time import time_ns
+
+from opentelemetry.trace import INVALID_SPAN, Span
+
+from otel_budget._calls import traces
+from otel_budget._telemetry import names
+from otel_budget._usage import Charge, Tokens
+
+_LATE_SPAN = 5 * 10**9  # nanoseconds by which a span that names its reply may start after the call has ended
+
+
+class ChargedCall:
+    __slots__ = ("at", "charges", "priced", "reply_id", "tracers")
+
+    def __init__(self, tracer: str, reply_id: str | None, charges: Sequence[Charge], priced: bool) -> None:
+        self.at, self.reply_id, self.charges = time_ns(), reply_id, charges
+        self.tracers: tuple[str, ...] = (tracer,)  # each reports a call once
+        self.priced = priced  # some span shows the cost
+
+
+_latest: deque[ChargedCall] = deque(maxlen=1_000)
+
+
+def note_hooked(parent: Span, own: Span, reply_id: str | None, charges: Sequence[Charge]) -> ChargedCall:
+    """A hook has charged a call. `own` is its span, and `parent` the one that was current."""
+    charged_call = ChargedCall(names.SCOPE, reply_id, charges, own is not INVALID_SPAN)
+    _latest.append(charged_call)
+    if not charged_call.priced and (node := traces.node_of(parent)) is not None and traces.is_model_call(parent):
+        node.charged_calls += (charged_call,)
+    return charged_call
+
+
+def note_traced(tracer: str, reply_id: str | None, charge: Charge) -> None:
+    _latest.append(ChargedCall(tracer, reply_id, (charge,), True))
+
+
+def recognise(tracer: str, reply_id: str | None, tokens: Tokens | None, since: int) -> ChargedCall | None:
+    """Among the calls that only others have reported: the one with this reply id, or else the first with these
+    counts that ended after `since`."""
+    found = None
+    for charged_call in reversed(tuple(_latest)):
+        if charged_call.at < since - (_LATE_SPAN if reply_id else 0):
+            break
+        if tracer in charged_call.tracers:
+            continue
+        if reply_id and charged_call.reply_id == reply_id:
+            found = charged_call
+            break
+        if tokens is not None and charged_call.at >= since and charged_call.charges:
+            counted = charged_call.charges[0].tokens
+            if counted.input == tokens.input and counted.output == tokens.output:
+                found = charged_call
+    if found is not None:
+        found.tracers += (tracer,)
+    return found

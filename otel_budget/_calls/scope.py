@@ -1,0 +1,140 @@
+"""Which budgets the running code counts against."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from types import FrameType
+from typing import Any
+
+from opentelemetry.trace import INVALID_SPAN, Span, get_current_span
+
+from otel_budget._budgets.budget import Budget
+from otel_budget._calls import traces
+from otel_budget._calls.state import state
+from otel_budget._config.limits import Limits
+from otel_budget._usage import Charge
+
+Listener = Callable[[Sequence[Charge], Sequence[str], int], None]  # the charges, the tools asked for, the turns
+
+
+@dataclass(slots=True, eq=False)
+class Scope:
+    budgets: tuple[Budget, ...]  # outermost first; the process's and the quotas are not among them
+    policy: Limits  # how to act near a limit, and the default maximum
+    trace_id: int = 0
+    run: Any = None  # the innermost Run
+    name: str | None = None
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+    listeners: tuple[Listener, ...] = ()
+    parent: Scope | None = None
+    ended: bool = False
+    answered: bool = False  # it is a request's, whose response has been sent
+
+
+class Link:
+    """The enclosing runs, and the span to use where OpenTelemetry's own context has none."""
+
+    __slots__ = ("_outer_span", "_scope", "_span", "stale_span")
+
+    def __init__(self, scope: Scope | None, span: Span, outer_span: Span = INVALID_SPAN) -> None:
+        self._scope, self._span, self._outer_span = scope, span, outer_span
+        self.stale_span: Span | None = None  # may still be current, but is not to be followed
+
+    def follow(self) -> tuple[Scope | None, Span]:
+        return self._scope, self._span
+
+    def step_out(self) -> None:
+        """Lead to what is around the run. For one that has ended in a context which we cannot reset."""
+        if self._scope is not None and self.stale_span is None:
+            self.stale_span, self._scope, self._span = self._span, self._scope.parent, self._outer_span
+
+
+class LooseLink(Link):
+    """For a bare thread, which may be a long-lived worker: it lets go of runs and spans that have ended."""
+
+    __slots__ = ("_weak_span",)
+
+    def __init__(self, scope: Scope | None, span: Span) -> None:
+        super().__init__(scope, INVALID_SPAN)
+        self._weak_span = weakref.ref(span)
+
+    def follow(self) -> tuple[Scope | None, Span]:
+        scope, span = self._scope, self._weak_span()
+        while scope is not None and scope.ended:
+            scope, span = scope.parent, None
+        if span is None or getattr(span, "end_time", None) is not None:
+            span = scope.budgets[-1].span if scope is not None else None
+        return scope, span or INVALID_SPAN
+
+
+# Not kept in OpenTelemetry's context, which servers replace with the one that they extract from a request.
+LINK: ContextVar[Link | None] = ContextVar("otel_budget_link", default=None)
+
+
+# The runs opened by `with` in a generator, by the id of its frame. Each step of a generator may get a fresh context,
+# as in Starlette's streamed responses, so there the stack tells which run the code is in.
+IN_GENERATORS: dict[int, Link] = {}
+_untraced: Scope | None = None
+
+
+def watching() -> bool:
+    """Whether calls made here are ours to count."""
+    return state.instrumented or bool(state.guards) or LINK.get() is not None or bool(IN_GENERATORS)
+
+
+def surroundings() -> tuple[Scope | None, Span]:
+    """The enclosing runs, if any, and the parent for a new span."""
+    span, link = get_current_span(), LINK.get()
+    if IN_GENERATORS and (lost := _lost_link(link)) is not None:
+        return lost.follow()
+    if link is None and state.ambient is None:
+        return None, span
+    if link is not None and span is link.stale_span:
+        span = INVALID_SPAN
+    scope, carried = (link or state.ambient).follow()
+    if scope is None and state.ambient is not None:
+        scope, test_span = state.ambient.follow()
+        carried = carried if carried.get_span_context().is_valid else test_span
+    return scope, span if span.get_span_context().is_valid else carried
+
+
+def _lost_link(link: Link | None) -> Link | None:
+    """That of the innermost generator on the stack, unless the context is inside its run as well."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and (found := IN_GENERATORS.get(id(frame))) is None:
+        frame = frame.f_back
+    if found is None:
+        return None
+    scope, wanted = None if link is None else link.follow()[0], found.follow()[0]
+    while scope is not None and scope is not wanted:
+        scope = scope.parent
+    return found if scope is None else None
+
+
+def scope_under(runs: Scope | None, span: Span) -> Scope:
+    """The runs' budgets, and that of the span's trace."""
+    trace_id = span.get_span_context().trace_id
+    if runs is not None and trace_id in (runs.trace_id, 0):
+        return runs
+    trace = traces.budget_of(span, trace_id) if trace_id else None
+    if runs is None:
+        return Scope((trace or state.untraced,), state.settings.limits, trace_id if trace else 0)
+    if trace is None:
+        return runs
+    if trace in runs.budgets:
+        return replace(runs, trace_id=trace_id)
+    return replace(runs, budgets=(trace, *runs.budgets), trace_id=trace_id)
+
+
+def here() -> tuple[Scope, Span]:
+    global _untraced
+    runs, span = surroundings()
+    if runs is not None or span is not INVALID_SPAN:
+        return scope_under(runs, span), span
+    if _untraced is None or _untraced.budgets[0] is not state.untraced or _untraced.policy is not state.settings.limits:
+        _untraced = scope_under(None, span)
+    return _untraced, span

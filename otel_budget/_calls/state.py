@@ -1,0 +1,133 @@
+"""What one process is configured with, and what it has spent outside any trace."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, Protocol
+
+from opentelemetry.sdk.trace.export import SpanExporter
+
+from otel_budget._budgets.budget import Budget
+from otel_budget._budgets.quotas.quota_set import QuotaSet
+from otel_budget._budgets.stores.client import StoreClient
+from otel_budget._budgets.stores.location import open_store
+from otel_budget._budgets.stores.store import StoreFailure
+from otel_budget._budgets.stores.under_test import store_for_tests
+from otel_budget._config.settings import Settings, load_settings
+from otel_budget._config.values import SettingError
+from otel_budget._errors import ErrorAgent
+from otel_budget._prices import catalog
+from otel_budget._prices.price_list import PriceList
+from otel_budget._telemetry.providers import Providers
+from otel_budget._telemetry.trace_files.copier import FileCopier
+from otel_budget._telemetry.trace_files.exporter import FileSpanExporter
+from otel_budget._usage import Charge
+
+
+class Observer(Protocol):
+    """A guard's: told of every charge and stop in the process."""
+
+    def activate(self) -> None: ...
+
+    def charged(self, charges: Sequence[Charge]) -> None: ...
+
+    def stopped(self, budget: Budget | None, error: ErrorAgent) -> None: ...
+
+
+class State:
+    def __init__(self) -> None:
+        self.providers = Providers(self._gauged_quotas)
+        self.guards: list[QuotaSet] = []  # set from outside the program, so its own instrument() cannot lift them
+        self.observers: list[Observer] = []
+        self.ambient: Any = None  # a Link to the run of the test in progress, for code that is in no other run
+        self.store_clients: dict[tuple[str | None, str], StoreClient] = {}
+        self._file_copier = FileCopier(lambda _: self._files)
+        self.forget()
+
+    def forget(self) -> None:
+        self.instrumented = self.configured = False
+        self.settings = Settings()
+        self.prices = PriceList({})
+        self.quotas: QuotaSet | None = None
+        self.untraced = Budget("trace", None, self.settings.limits)
+        self.untraced.untraced = True
+        self.process = Budget("process", None, self.settings.limits)
+        self._files: list[SpanExporter] = []
+        guarding = [guard.store_client for guard in self.guards]
+        self.store_clients = {
+            key: store_client for key, store_client in self.store_clients.items() if store_client in guarding
+        }
+        catalog.keep_fresh(False)
+
+    def configure(self, settings: Settings) -> None:
+        """Whatever can fail comes first, so that bad settings leave the old ones in force."""
+        prices, files = PriceList(settings.prices), _trace_files(settings)
+        self.providers.configure(settings)
+        try:
+            quotas = self._quota_set(settings)
+        except Exception:
+            self.providers.configure(self.settings)
+            raise
+        self.settings, self.prices, self.quotas, self._files, self.configured = settings, prices, quotas, files, True
+        self.untraced.limits = settings.limits
+        self.process.limits = settings.limits.for_child(max_cost=settings.max_process_cost)
+        if files:
+            self.providers.attach(self._file_copier)
+        catalog.keep_fresh(settings.refresh_prices)
+
+    def ensure_configured(self) -> None:
+        """Without `instrument()`, the environment and its config file still apply."""
+        if not self.configured:
+            self.configure(load_settings({}))
+
+    def has_limits(self) -> bool:
+        limits = self.settings.limits
+        return bool(self.guards) or (
+            not limits.dry_run and (limits.binds or self.process.limits.binds or bool(self.quotas))
+        )
+
+    def quota_sets(self) -> list[QuotaSet]:
+        return self.guards if self.quotas is None else [*self.guards, self.quotas]
+
+    def find_store(self, settings: Settings) -> tuple[str | None, str]:
+        """The quota store's URL, or None for the default, and the service whose quotas they are."""
+        service = settings.service_name or self.providers.service_name()
+        if service is None and settings.store is None:
+            raise SettingError(
+                "quotas are kept in a file named after the service, and it has no name."
+                " Set service_name or OTEL_SERVICE_NAME, or name a store."
+            )
+        if settings.store and (plugin := sys.modules.get("pytest_otel_budget.stores")):
+            plugin.keep_if_a_test_names(settings.store)
+        service = service or "default"
+        return store_for_tests(settings.store, service), service
+
+    def _quota_set(self, settings: Settings) -> QuotaSet | None:
+        if not settings.quotas:
+            return None
+        place = self.find_store(settings)
+        if place not in self.store_clients:
+            self.store_clients[place] = StoreClient(open_store(*place), self._count_store_error)
+        allow = settings.on_store_error == "allow"
+        return QuotaSet(settings.quotas, self.store_clients[place], settings.limits, allow_on_error=allow)
+
+    def _gauged_quotas(self) -> list[Budget]:
+        with suppress(StoreFailure):
+            return list(self.quotas.gauged()) if self.quotas else []
+        return []
+
+    def _count_store_error(self) -> None:
+        if (metrics := self.providers.metrics()) is not None:
+            metrics.count_store_error()
+
+
+def _trace_files(settings: Settings) -> list[SpanExporter]:
+    try:
+        return [FileSpanExporter(settings.trace_dir)] if settings.trace_dir else []
+    except OSError as error:
+        raise SettingError(f"trace_dir cannot be used: {error}") from None
+
+
+state = State()

@@ -1,0 +1,75 @@
+"""Reads a stream that is already split into items, such as an SDK's decoded events."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from otel_budget._calls.call import Call
+from otel_budget._calls.sizing import output_seen
+from otel_budget._calls.streams.reader import AnswerTap
+from otel_budget._formats.api import Event, Reply
+from otel_budget._formats.fields import Json, parse_json
+from otel_budget._util.faults import report_fault
+
+_SAMPLES = 512  # skipped events kept to estimate the output, should the usage never come
+
+
+class ItemTap(AnswerTap):
+    """Items pass unchanged, except for the end of an answer that we object to. By default each is a dict."""
+
+    def __init__(self, call: Call, owner: object) -> None:
+        super().__init__(call, owner)
+        self._sample: list[bytes] = []
+        self._skipped = 0
+        call.seen = self._output_seen
+
+    def event_in(self, item: Any) -> Any:
+        """The item's event: parsed, or as bytes of JSON, which are parsed only if they matter."""
+        return item
+
+    def item_for(self, event: Json, like: Any) -> Any:
+        return event
+
+    def feed(self, item: Any) -> Iterable[Any]:
+        self.position += 1
+        reply = self.call.reply
+        try:
+            event = self.event_in(item)
+            if type(event) is bytes:
+                if not self._parses_all and not self._search(event):
+                    self._skipped += 1
+                    if self._skipped <= _SAMPLES:
+                        self._sample.append(event)
+                    return (item,)
+                event = parse_json(event)
+            passed = self._read(item, event) if type(event) is dict and not reply.done else [item]
+        except Exception as fault:
+            passed = [item]
+            report_fault("reading a stream", fault)
+        return self._conclude(passed) if reply.done or reply.error else passed
+
+    def drain(self) -> Iterable[Any]:
+        return self._conclude([])
+
+    def _read(self, item: Any, event: Json) -> list[Any]:
+        kind = self._take_in(event)
+        if kind is Event.CONTENT or not (self._withheld or self._objects()):
+            return [item]
+        split = self.call.api.split_closing(event)
+        self._withheld.append(item if split is None else self.item_for(split[1], item))
+        return [] if split is None else [self.item_for(split[0], item)]
+
+    def _conclude(self, passed: list[Any]) -> Iterator[Any]:
+        self.end()
+        withheld, self._withheld = self._withheld, []
+        yield from passed
+        self.raise_stop()
+        yield from withheld
+
+    def _output_seen(self) -> int:
+        sample = Reply()
+        for event in map(parse_json, self._sample):
+            if type(event) is dict:
+                self.call.api.read_event(event, sample)
+        return output_seen(self.call.reply) + output_seen(sample) * self._skipped // max(len(self._sample), 1)

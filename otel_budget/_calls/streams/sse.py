@@ -1,0 +1,166 @@
+"""Reads a stream of server-sent events, parsing only the few that matter."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+
+from otel_budget._calls.call import Call
+from otel_budget._calls.sizing import output_seen
+from otel_budget._calls.streams.reader import SKIMMED, AnswerTap, read_document
+from otel_budget._formats.api import Event, Reply
+from otel_budget._formats.fields import Json, parse_json
+from otel_budget._util.faults import report_fault
+
+_ENDINGS = (b"\n\n", b"\n\r\n", b"\r\r")
+_ENDING = re.compile(rb"\n\r?\n|\r\r")
+_SAMPLE_BYTES = 128 * 1024
+_PIECE, _WATCHED_PIECE = 8192, SKIMMED  # handed over at a time, so that a slow reader still shows as reading
+
+
+class EventTap(AnswerTap):
+    """Bytes pass unchanged, except for a usage event that only we asked for, and the end of an answer we object to."""
+
+    def __init__(self, call: Call, owner: object) -> None:
+        super().__init__(call, owner)
+        self._hides_usage = call.edits.asks_for_usage
+        self._edits = self._hides_usage or self._may_object
+        self._broken = self._has_events = False
+        self._partial = bytearray()
+        call.seen = self._output_seen
+
+    def feed(self, item: bytes) -> Iterable[bytes]:
+        if self.position < _SAMPLE_BYTES:
+            self.sample.append(item)
+        self.position += len(item)
+        return self._read(item, last=False)
+
+    def drain(self) -> Iterable[bytes]:
+        if self._partial and not self._has_events:  # the host ignored `stream`
+            read_document(self.call, bytes(self._partial))
+        if self.call.reply.done and not self._partial and not self._withheld:
+            return ()
+        return self._read(b"", last=True)
+
+    def _read(self, chunk: bytes, last: bool) -> Iterator[bytes]:
+        output = chunk
+        if not self._broken:
+            events = self._whole_events(chunk, last)
+            try:
+                passed = self._read_events(events)
+                output = passed if self._edits else chunk
+            except Exception as fault:
+                self._broken = True
+                output = self._release() + events + self._partial if self._edits else chunk
+                report_fault("reading a stream", fault)
+            self.skims = () if self._parses_all or self._partial or self._broken else _ENDINGS
+        ended = self.call.reply.done or last
+        if ended:
+            self.end()
+            withheld = self._release()
+            if self.call.stop is None:
+                output += withheld
+        start = 0
+        while start < len(output):
+            size = len(output) if ended else _WATCHED_PIECE if self.watched else _PIECE
+            yield output[start : start + size]
+            start += size
+            self.ticks += 1
+        if ended:
+            self.raise_stop()
+
+    def _whole_events(self, chunk: bytes, last: bool) -> bytes:
+        partial = self._partial
+        if not partial and chunk.endswith(_ENDINGS):
+            return chunk
+        unsearched = max(len(partial) - 2, 0)
+        partial += chunk
+        end = len(partial) if last else _after_last_ending(partial, unsearched, len(partial))
+        events = bytes(partial[:end])
+        del partial[:end]
+        return events
+
+    def _read_events(self, block: bytes) -> bytes:
+        passed = []
+        start = 0
+        while start < len(block):
+            inside = start
+            if not self._parses_all:
+                found = self._search(block, start)
+                if found is None:
+                    break
+                inside = found.start()
+                begin = _after_last_ending(block, start, inside) or start
+                passed.append(block[start:begin])
+                start = begin
+            ending = _ENDING.search(block, inside)
+            end = ending.end() if ending else len(block)
+            passed.append(self._read_event(block[start:end]))
+            start = end
+        passed.append(block[start:])
+        return b"".join(passed)
+
+    def _read_event(self, raw: bytes) -> bytes:
+        """Returns what the caller gets of it."""
+        call, reply = self.call, self.call.reply
+        event = _parse(data := _data(raw))
+        if event is None or reply.done:
+            reply.done = reply.done or data.startswith(b"[DONE]")
+            return self._withhold(raw) if self._withheld else raw
+        self._has_events = True
+        kind = self._take_in(event)
+        objects = kind is not Event.CONTENT and self._objects()
+        if kind is Event.USAGE and self._hides_usage:
+            return b"" if objects else self._release()
+        if kind is Event.CONTENT and self._withheld and not self._objects():
+            return self._release() + raw  # in the order that they came
+        if kind is Event.CONTENT or not (objects or self._withheld or self._awaits_usage()):
+            return raw
+        split = call.api.split_closing(event) if objects else None
+        if split is None:
+            return self._withhold(raw)
+        content, closing = (b"data: %s\n\n" % json.dumps(half).encode() for half in split)
+        return content + self._withhold(closing)
+
+    def _awaits_usage(self) -> bool:
+        """Callers stop reading at the closing event, so it waits for the usage that follows at once."""
+        reply, choices = self.call.reply, self.call.asked.choices
+        return self._hides_usage and not reply.final and len(reply.finish_reasons) >= choices
+
+    def kept_back(self) -> Iterable[bytes]:
+        return (self._release(),) if self._withheld and self.call.stop is None else ()
+
+    def _release(self) -> bytes:
+        withheld, self._withheld = self._withheld, []
+        return b"".join(withheld)
+
+    def _withhold(self, raw: bytes) -> bytes:
+        self._withheld.append(raw)
+        return b""
+
+    def _output_seen(self) -> int:
+        sample, reply = b"".join(self.sample)[: 2 * _SAMPLE_BYTES], Reply()
+        for raw in _ENDING.split(sample):
+            if (event := _parse(_data(raw))) is not None:
+                self.call.api.read_event(event, reply)
+        return max(output_seen(self.call.reply), output_seen(reply) * self.position // max(len(sample), 1))
+
+
+def _after_last_ending(data: bytes | bytearray, start: int, end: int) -> int:
+    """Where the last whole event in that range ends, or 0."""
+    after = 0
+    for ending in _ENDINGS:
+        found = data.rfind(ending, max(start, after - len(ending)), end)
+        if found >= 0:
+            after = max(after, found + len(ending))
+    return after
+
+
+def _data(raw: bytes) -> bytes:
+    return b"\n".join([line[5:] for line in raw.splitlines() if line.startswith(b"data:")]).strip()
+
+
+def _parse(data: bytes) -> Json | None:
+    event: Json | None = parse_json(data) if data.startswith(b"{") else None
+    return event

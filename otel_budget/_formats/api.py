@@ -1,0 +1,179 @@
+"""What a reader of one wire format provides: pure functions from JSON to plain data."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any, ClassVar
+
+from otel_budget._formats.endpoint import Endpoint
+from otel_budget._formats.fields import Json
+from otel_budget._formats.prompt import Prompt, weigh_typed_part
+from otel_budget._prices.catalog import Variant
+from otel_budget._usage import Tokens
+
+USEFUL_OUTPUT = 256
+
+
+@dataclass(slots=True)
+class Request:
+    body: Json
+    model: str
+    attributes: dict[str, Any]  # for the span
+    stream: bool = False
+    max_output: int | None = None  # as stated, for each choice
+    choices: int = 1
+    least_output: int = USEFUL_OUTPUT
+    lowerable: bool = True
+    editable: bool = True
+    variant: Variant = ()
+    output_unit: str | None = None  # a dearer kind of output that was asked for
+    units: dict[str, float] | None = None  # what is billed by the request, where the reply has no usage
+    expected: Tokens | None = None  # charged as an estimate, should the reply have no usage
+    stand_ins: tuple[str, ...] = ()  # models that the provider may try in turn, each billed
+    continues: str | None = None  # the id of context that the provider stores
+
+
+class Part:
+    """A piece of an answer: text, reasoning or a tool call, whose arguments are its text."""
+
+    __slots__ = ("choice", "id", "kind", "name", "pieces")
+
+    def __init__(self, kind: str, choice: int) -> None:
+        self.kind, self.choice = kind, choice
+        self.id = self.name = ""
+        self.pieces: list[str] = []
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
+
+
+class Reply:
+    """What is known of a reply so far. Fields start as class defaults, since most stay that way."""
+
+    id: str | None = None
+    model: str | None = None
+    tokens: Tokens | None = None
+    final: bool = False  # `tokens` will not change
+    finish_reasons: tuple[str, ...] = ()
+    cut: bool = False  # it stopped at the maximum
+    done: bool = False  # the stream has nothing more to say
+    has_tool_calls: bool = False
+    needs_text: bool = True  # False lets a reader skip the text of a reply that has usage
+    error: str | None = None
+    cost: int | None = None  # as the provider reports it, in nanodollars
+    variant: Variant | None = None
+    other_models: tuple[tuple[str, Tokens], ...] = ()  # worked on the answer, and are counted in the run's tokens
+    tool_models: tuple[tuple[str, Tokens], ...] = ()  # ran as tools, and only add to the cost
+    container: str | None = None  # a code container, which is billed once
+    container_fee: int = 0
+    conversation: str | None = None
+    usage: Json | None = None  # for readers that merge it over several events
+
+    def __init__(self) -> None:
+        self.parts: dict[object, Part] = {}
+
+    def part(self, key: object, kind: str, choice: int = 0) -> Part:
+        part = self.parts.get(key)
+        if part is None:
+            part = self.parts[key] = Part(kind, choice)
+            self.has_tool_calls = self.has_tool_calls or kind == "tool_call"
+        return part
+
+    def add_text(self, key: object, kind: str, text: object, choice: int = 0) -> None:
+        if text and type(text) is str:
+            self.part(key, kind, choice).pieces.append(text)
+
+    def tool_calls(self) -> list[Part]:
+        return [part for part in self.parts.values() if part.kind == "tool_call"]
+
+
+class Event(Enum):
+    CONTENT = 1
+    USAGE = 2  # has nothing but usage
+    CLOSING = 3  # tells the reader that the answer is complete
+
+
+class Api:
+    """A reader never raises on odd JSON. What it cannot read, it leaves unset."""
+
+    operation = "chat"
+    turns = 1
+    stores_context = True  # a later request may name this reply in place of sending it again
+    conversation_field = "messages"
+    schema_fields: frozenset[str] = frozenset(("tools", "functions", "response_format", "text", "output_config"))
+    base_tokens = 32  # what the provider adds to every prompt
+    schema_tokens = 128  # and to one with tools or a schema
+    max_fields: tuple[str, ...] = ()
+    span_fields: ClassVar[Mapping[str, tuple[str, type]]] = {
+        "temperature": ("gen_ai.request.temperature", float),
+        "top_p": ("gen_ai.request.top_p", float),
+        "top_k": ("gen_ai.request.top_k", int),
+        "frequency_penalty": ("gen_ai.request.frequency_penalty", float),
+        "presence_penalty": ("gen_ai.request.presence_penalty", float),
+        "seed": ("gen_ai.request.seed", int),
+        "stop": ("gen_ai.request.stop_sequences", tuple),
+        "stop_sequences": ("gen_ai.request.stop_sequences", tuple),
+        "reasoning_effort": ("gen_ai.request.reasoning.level", str),
+        "previous_response_id": ("gen_ai.request.previous_response.id", str),
+        "encoding_format": ("gen_ai.request.encoding_formats", tuple),
+        "dimensions": ("gen_ai.embeddings.dimension.count", int),
+    }
+    # Stream events that match none of this are passed on unparsed. Quotes in text are escaped, so text cannot match.
+    worth_parsing = re.compile(rb'_(?:tokens"|reason" ?: ?")')
+
+    weigh_part = staticmethod(weigh_typed_part)
+
+    def read_request(self, body: Json) -> Request:
+        model = body.get("model")
+        request = Request(body, model if isinstance(model, str) else "", {}, body.get("stream") is True)
+        for field, value in body.items():
+            if field in self.span_fields:
+                name, kind = self.span_fields[field]
+                if (value := _as_attribute(value, kind)) is not None:
+                    request.attributes[name] = value
+            elif field in self.max_fields and isinstance(value, (int, float)) and 0 < value < 2**62:
+                request.max_output = max(int(value), request.max_output or 0)
+        return request
+
+    def survey(self, request: Request, prompt: Prompt) -> None:
+        """Add what the provider's own tools may bring in."""
+
+    def with_maximum(self, request: Request, endpoint: Endpoint, tokens: int, other_field: bool = False) -> Json:
+        """The edits that limit each answer to `tokens`. `other_field` is set when the host rejected the first try."""
+        stated = [field for field in self.max_fields if request.body.get(field) is not None]
+        return dict.fromkeys(stated or self.max_fields[:1], tokens)
+
+    def with_model(self, model: str) -> Json:
+        return {"model": model}
+
+    def with_usage(self, request: Request, endpoint: Endpoint) -> Json:
+        """The edits that make a stream report its usage."""
+        return {}
+
+    def read_reply(self, document: Json, reply: Reply) -> None:
+        raise NotImplementedError
+
+    def read_event(self, event: Json, reply: Reply) -> Event:
+        self.read_reply(event, reply)
+        return Event.CONTENT
+
+    def split_closing(self, event: Json) -> tuple[Json, Json] | None:
+        """A closing event that also has content, as the content and the rest."""
+        return None
+
+    def conversation(self, body: Json) -> tuple[Any, Any]:
+        """The system instructions and the messages, for content capture."""
+        return body.get("system") or body.get("instructions"), body.get(self.conversation_field)
+
+
+def _as_attribute(value: object, kind: type) -> object:
+    if kind is tuple:
+        items = value if isinstance(value, (list, tuple)) else [value]
+        return tuple(item for item in items if isinstance(item, str)) or None
+    if kind is str:
+        return value if isinstance(value, str) else None
+    return kind(value) if isinstance(value, (int, float)) and abs(value) < 2**63 else None

@@ -1,0 +1,140 @@
+"""OpenAI's Chat Completions and Completions, on any compatible host."""
+
+from __future__ import annotations
+
+import re
+
+from otel_budget._formats.api import Api, Event, Reply, Request
+from otel_budget._formats.endpoint import Endpoint
+from otel_budget._formats.fields import Json, as_arguments, as_count, as_object, as_objects, as_text, error_code
+from otel_budget._formats.openai_usage import read_head, read_options, read_usage, survey_tools
+from otel_budget._formats.prompt import Prompt
+
+_SEND_USAGE_UNASKED = {"deepseek", "groq", "mistral_ai", "together", "huggingface", "openrouter", "cerebras"}
+_TOOL_FIELDS = frozenset(("tool_calls", "function_call"))
+_NEW_FIELD_HOSTS = {"openai", "azure.ai.openai"}
+_NEW_FIELD_MODELS = re.compile(r"(^|/)(o\d|gpt-[5-9])")
+
+
+class Chat(Api):
+    stores_context = False
+    max_fields: tuple[str, ...] = ("max_tokens", "max_completion_tokens")
+
+    def read_request(self, body: Json) -> Request:
+        request = super().read_request(body)
+        if "n" in body or "best_of" in body:
+            request.choices = max(as_count(body.get("n")) or 1, as_count(body.get("best_of")) or 1)
+        if body.get("audio"):
+            request.output_unit = "output_audio_tokens"
+        if "response_format" in body or "service_tier" in body:
+            read_options(request, body.get("response_format"))
+        return request
+
+    def survey(self, request: Request, prompt: Prompt) -> None:
+        survey_tools(request, prompt)
+
+    def with_maximum(self, request: Request, endpoint: Endpoint, tokens: int, other_field: bool = False) -> Json:
+        if request.max_output is not None:
+            return super().with_maximum(request, endpoint, tokens)
+        # OpenAI's reasoning models reject the old name, and some other hosts ignore the new one in silence.
+        by_model = not endpoint.known or endpoint.provider == "azure.ai.inference"
+        new = bool(_NEW_FIELD_MODELS.search(request.model)) if by_model else endpoint.provider in _NEW_FIELD_HOSTS
+        return {self.max_fields[-1 if new != other_field else 0]: tokens}
+
+    def with_usage(self, request: Request, endpoint: Endpoint) -> Json:
+        options = as_object(request.body.get("stream_options"))
+        if options.get("include_usage") is not None or endpoint.provider in _SEND_USAGE_UNASKED:
+            return {}
+        return {"stream_options": {**options, "include_usage": True}}
+
+    def read_reply(self, document: Json, reply: Reply) -> None:
+        self.read_event(document, reply)
+        reply.final = reply.tokens is not None
+
+    def read_event(self, event: Json, reply: Reply) -> Event:
+        read_head(event, reply)
+        usage = event.get("usage") or ("x_groq" in event and as_object(event["x_groq"]).get("usage"))
+        if type(usage) is dict:
+            read_usage(usage, reply)
+        kind = Event.CONTENT
+        choices = as_objects(event.get("choices"))
+        for choice in choices:
+            reason = as_text(choice.get("finish_reason"))
+            if (
+                reply.needs_text
+                or reply.tokens is None
+                or not _TOOL_FIELDS.isdisjoint(as_object(choice.get("message")))
+            ):
+                _read_choice(choice, reply)
+            if reason:
+                reply.finish_reasons += (reason,)
+                reply.cut = reply.cut or reason == "length"
+                kind = Event.CLOSING
+        if error := event.get("error"):
+            reply.error = error_code(error)
+        if type(usage) is dict:
+            # Some hosts send a running total with every chunk.
+            ended = reply.finish_reasons or reply.error or (not choices and reply.parts)
+            reply.final = reply.tokens is not None and bool(ended)
+            if not choices and not error:
+                return Event.USAGE
+        return kind
+
+    def split_closing(self, event: Json) -> tuple[Json, Json] | None:
+        choices = as_objects(event.get("choices"))
+        if not any(choice.get("text") or any(as_object(choice.get("delta")).values()) for choice in choices):
+            return None
+        content = [{**choice, "finish_reason": None} for choice in choices]
+        rest = [{**choice, **({"text": ""} if "text" in choice else {"delta": {}})} for choice in choices]
+        return {**event, "choices": content, "usage": None}, {**event, "choices": rest}
+
+
+class Completions(Chat):
+    operation = "text_completion"
+    conversation_field = "prompt"
+    max_fields = ("max_tokens",)
+
+    def read_request(self, body: Json) -> Request:
+        request = super().read_request(body)
+        prompts = body.get("prompt")
+        if isinstance(prompts, list) and prompts and not isinstance(prompts[0], int):
+            request.choices *= len(prompts)
+        if request.max_output is None and re.search(r"gpt-3\.?5|davinci|babbage", request.model):
+            request.max_output = 16  # OpenAI's default here, which a maximum of ours would raise
+        return request
+
+
+def _read_choice(choice: Json, reply: Reply) -> None:
+    index = as_count(choice.get("index")) or 0
+    message = choice.get("delta") or choice.get("message")
+    if type(message) is not dict:
+        reply.add_text(index, "text", choice.get("text"), index)
+        return
+    if thought := message.get("reasoning_content") or message.get("reasoning"):
+        reply.add_text((index, "reasoning"), "reasoning", thought, index)
+    content = message.get("content") or message.get("refusal")
+    if type(content) is list:  # Mistral
+        content = "".join(as_text(part.get("text")) or "" for part in as_objects(content))
+    reply.add_text(index, "text", content, index)
+    if legacy := message.get("function_call"):
+        _read_tool_call({"function": legacy}, (index, 0), reply)
+    if calls := message.get("tool_calls"):
+        for position, call in enumerate(as_objects(calls)):
+            stated = as_count(call.get("index"))
+            _read_tool_call(call, (index, position if stated is None else stated), reply)
+
+
+def _read_tool_call(call: Json, key: tuple[int, int], reply: Reply) -> None:
+    function = as_object(call.get("function") or call.get("custom"))
+    call_id = as_text(call.get("id"))
+    earlier = reply.parts.get(key)
+    if earlier is not None and earlier.id and call_id not in (None, earlier.id):  # Gemini gives every call index 0
+        reply.parts[key, earlier.id] = reply.parts.pop(key)
+    part = reply.part(key, "tool_call", key[0])
+    part.id = call_id or part.id
+    part.name = as_text(function.get("name")) or part.name
+    part.pieces.append(as_arguments(function.get("arguments", function.get("input"))))
+
+
+CHAT = Chat()
+COMPLETIONS = Completions()

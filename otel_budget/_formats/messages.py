@@ -1,0 +1,166 @@
+"""Anthropic's Messages API."""
+
+from __future__ import annotations
+
+from otel_budget._formats.api import USEFUL_OUTPUT, Api, Event, Reply, Request
+from otel_budget._formats.endpoint import Endpoint
+from otel_budget._formats.fields import Json, as_arguments, as_count, as_object, as_objects, as_text, error_code
+from otel_budget._formats.prompt import BUILT_IN_TOOL_TOKENS, SEARCHES, Prompt
+from otel_budget._prices.catalog import Variant
+from otel_budget._usage import Tokens
+
+_CLIENT_TOOL_TOKENS = 1_500  # the definitions that Anthropic writes for tools that the caller runs
+_CLIENT_TOOLS = ("bash", "text_editor", "computer", "memory")
+_ADVISOR_FEE = 100_000_000  # nanodollars: a dearer model reads the conversation and answers
+
+
+class Messages(Api):
+    schema_fields = frozenset(("tools", "output_config", "output_format"))
+    schema_tokens = 600
+    max_fields = ("max_tokens",)
+
+    def read_request(self, body: Json) -> Request:
+        request = super().read_request(body)
+        if "thinking" in body:
+            request.least_output = _least_output(body)
+        request.variant = _variant(body)
+        if request.max_output is None and body.get("max_tokens") == 0:  # only fills the cache
+            request.max_output, request.lowerable = 0, False
+        if "thread" in body:
+            request.continues = as_text(as_object(body["thread"]).get("previous_message_id"))
+        if body.get("fallbacks"):
+            _read_fallbacks(request)
+        return request
+
+    def with_maximum(self, request: Request, endpoint: Endpoint, tokens: int, other_field: bool = False) -> Json:
+        def capped(fields: Json) -> Json:
+            return {"max_tokens": min(as_count(fields.get("max_tokens")) or tokens, tokens)}
+
+        edits = capped(request.body)
+        if fallbacks := as_objects(request.body.get("fallbacks")):
+            edits["fallbacks"] = [entry | capped(entry) if entry.get("max_tokens") else entry for entry in fallbacks]
+        return edits
+
+    def survey(self, request: Request, prompt: Prompt) -> None:
+        if request.body.get("mcp_servers"):
+            prompt.add_unseen(BUILT_IN_TOOL_TOKENS)
+        for tool in as_objects(request.body.get("tools")):
+            kind = as_text(tool.get("type")) or "custom"
+            if kind.startswith("web_"):
+                prompt.add_web_tool((as_count(tool.get("max_uses")) or SEARCHES) if "search" in kind else 0)
+            elif kind.startswith(_CLIENT_TOOLS):
+                prompt.allowance += _CLIENT_TOOL_TOKENS
+            elif kind != "custom":
+                prompt.add_unseen(BUILT_IN_TOOL_TOKENS)
+                prompt.fees += _ADVISOR_FEE * kind.startswith("advisor")
+
+    def read_reply(self, document: Json, reply: Reply) -> None:
+        reply.id = as_text(document.get("id"))
+        reply.model = as_text(document.get("model"))
+        for index, block in enumerate(as_objects(document.get("content"))):
+            _read_block(block, index, reply)
+        _read_stop(document, reply)
+        reply.final = _read_usage(as_object(document.get("usage")), reply)
+
+    def read_event(self, event: Json, reply: Reply) -> Event:
+        kind, index = event.get("type"), as_count(event.get("index"))
+        if kind == "content_block_delta":
+            delta = as_object(event.get("delta"))
+            reply.add_text(index, "text", delta.get("text"))
+            reply.add_text(index, "reasoning", delta.get("thinking"))
+            reply.add_text(index, "provider_tool", delta.get("partial_json"))
+        elif kind == "content_block_start":
+            _read_block(as_object(event.get("content_block")), index, reply)
+        elif kind == "message_start":
+            self.read_reply(as_object(event.get("message")), reply)
+            reply.final = False
+        elif kind == "message_delta":
+            _read_stop(as_object(event.get("delta")), reply)
+            usage = as_object(event.get("usage"))
+            reply.final = _read_usage(usage, reply) and as_count(usage.get("output_tokens")) is not None
+            return Event.CLOSING
+        elif kind == "message_stop":
+            reply.done = True
+            return Event.CLOSING
+        elif kind == "error":
+            reply.error = error_code(event.get("error"))
+        return Event.CONTENT
+
+
+def _least_output(fields: Json) -> int:
+    """The API rejects a maximum that is not above the thinking budget."""
+    return (as_count(as_object(fields.get("thinking")).get("budget_tokens")) or 0) + USEFUL_OUTPUT
+
+
+def _read_fallbacks(request: Request) -> None:
+    """If a model declines midway, Anthropic tries the next and bills both. It does not name its default one."""
+    for entry in as_objects(request.body["fallbacks"]) or [{}]:
+        request.stand_ins += (as_text(entry.get("model")) or request.model,)
+        request.least_output = max(request.least_output, _least_output(entry))
+        if request.max_output:
+            request.max_output = max(request.max_output, as_count(entry.get("max_tokens")) or 0)
+
+
+def _read_block(block: Json, index: int | None, reply: Reply) -> None:
+    if block.get("type") == "fallback":  # a stream began under the name of the model that declined
+        reply.model = as_text(as_object(block.get("to")).get("model")) or reply.model
+    elif block.get("type") == "tool_use":
+        call = reply.part(index, "tool_call")
+        call.id, call.name = as_text(block.get("id")) or "", as_text(block.get("name")) or ""
+        call.pieces.append(as_arguments(block.get("input") or None))
+    else:
+        reply.add_text(index, "text", block.get("text"))
+        reply.add_text(index, "reasoning", block.get("thinking"))
+
+
+def _read_stop(fields: Json, reply: Reply) -> None:
+    if reason := as_text(fields.get("stop_reason")):
+        reply.finish_reasons = (reason,)
+        reply.cut = reason == "max_tokens"
+
+
+def _read_usage(update: Json, reply: Reply) -> bool:
+    """A stream's counts are running totals, and an event may leave some out: the last value of each wins."""
+    usage = reply.usage = {**(reply.usage or {}), **{key: value for key, value in update.items() if value is not None}}
+    if as_count(usage.get("input_tokens")) is None or as_count(usage.get("output_tokens")) is None:
+        return False
+    tokens = reply.tokens = _add_counts(usage, Tokens())
+    reply.other_models = ()
+    if "iterations" in usage:
+        _read_iterations(as_objects(usage["iterations"]), tokens, reply)
+    tokens.add_units("web_searches", as_count(as_object(usage.get("server_tool_use")).get("web_search_requests")) or 0)
+    if "speed" in usage or "inference_geo" in usage:
+        reply.variant = _variant(usage)
+    return True
+
+
+def _read_iterations(iterations: list[Json], tokens: Tokens, reply: Reply) -> None:
+    """The totals cover only the messages of the model that answered."""
+    stand_in = next((as_text(step.get("model")) for step in iterations if step.get("type") == "fallback_message"), None)
+    reply.model = stand_in or reply.model
+    for step in iterations:
+        kind, model = step.get("type"), as_text(step.get("model")) or reply.model or ""
+        declined = kind == "message" and stand_in not in (None, model)
+        if kind == "compaction":
+            _add_counts(step, tokens)
+        elif kind == "advisor_message" or (declined and step.get("output_tokens")):  # declining at once is free
+            reply.other_models += ((model, _add_counts(step, Tokens())),)
+
+
+def _add_counts(usage: Json, tokens: Tokens) -> Tokens:
+    read = as_count(usage.get("cache_read_input_tokens")) or 0
+    written = as_count(usage.get("cache_creation_input_tokens")) or 0
+    tokens.input += (as_count(usage.get("input_tokens")) or 0) + read + written  # Anthropic leaves the cache out
+    tokens.output += as_count(usage.get("output_tokens")) or 0
+    tokens.cache_read += read
+    tokens.cache_write += written
+    tokens.cache_write_1h += as_count(as_object(usage.get("cache_creation")).get("ephemeral_1h_input_tokens")) or 0
+    tokens.reasoning += as_count(as_object(usage.get("output_tokens_details")).get("thinking_tokens")) or 0
+    return tokens.clamp()
+
+
+def _variant(fields: Json) -> Variant:
+    return tuple(pair for pair in (("speed", "fast"), ("inference_geo", "us")) if fields.get(pair[0]) == pair[1])
+
+
+MESSAGES = Messages()

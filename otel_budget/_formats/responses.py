@@ -1,0 +1,149 @@
+"""OpenAI's Responses API, and its relatives for compaction and decisions."""
+
+from __future__ import annotations
+
+from otel_budget._formats.api import Api, Event, Reply, Request
+from otel_budget._formats.fields import Json, as_arguments, as_count, as_object, as_objects, as_text, error_code
+from otel_budget._formats.images import picture_tokens
+from otel_budget._formats.openai_usage import container_fee, read_head, read_options, read_usage, survey_tools
+from otel_budget._formats.prompt import STORED_CONTEXT_TOKENS, Prompt
+from otel_budget._prices.catalog import Variant
+from otel_budget._usage import Tokens
+
+_ENDINGS = {"response.completed", "response.incomplete", "response.failed", "response.done"}
+_FINISH_REASONS = {"max_output_tokens": "length", "completed": "stop", "failed": "error"}
+
+
+class Responses(Api):
+    conversation_field = "input"
+    max_fields = ("max_output_tokens",)
+
+    def read_request(self, body: Json) -> Request:
+        request = super().read_request(body)
+        conversation = as_text(body.get("conversation")) or as_text(as_object(body.get("conversation")).get("id"))
+        request.continues = as_text(body.get("previous_response_id")) or conversation
+        if conversation:
+            request.attributes["gen_ai.conversation.id"] = conversation
+        if effort := as_text(as_object(body.get("reasoning")).get("effort")):
+            request.attributes["gen_ai.request.reasoning.level"] = effort
+        read_options(request, as_object(body.get("text")).get("format"))
+        request.variant += _search_variant(body)
+        if as_object(body.get("prompt_cache_options")).get("prewarm") is True:  # only fills the cache
+            request.max_output, request.lowerable = 0, False
+        return request
+
+    def survey(self, request: Request, prompt: Prompt) -> None:
+        survey_tools(request, prompt)
+        if request.body.get("prompt"):  # a template that the provider stores
+            prompt.add_unseen(STORED_CONTEXT_TOKENS)
+
+    def read_reply(self, document: Json, reply: Reply) -> None:
+        read_head(document, reply)
+        if reply.variant is not None:
+            reply.variant += _search_variant(document)
+        reply.conversation = as_text(as_object(document.get("conversation")).get("id"))
+        status = as_text(document.get("status"))
+        if status in ("queued", "in_progress"):
+            return
+        read_usage(as_object(document.get("usage")), reply)
+        reply.final = reply.tokens is not None
+        reason = as_text(as_object(document.get("incomplete_details")).get("reason")) or status
+        if reason:
+            reply.finish_reasons = (_FINISH_REASONS.get(reason, reason),)
+        reply.cut = reason == "max_output_tokens"
+        if error := document.get("error"):
+            reply.error = error_code(error)
+        if items := as_objects(document.get("output")):
+            reply.parts.clear()
+            reply.tool_models = ()
+            for position, item in enumerate(items):
+                _read_item(item, position, document, reply)
+        if stated := as_object(document.get("tool_usage")):
+            _read_tool_usage(stated, document, reply)
+
+    def read_event(self, event: Json, reply: Reply) -> Event:
+        kind = as_text(event.get("type")) or ""
+        if kind in _ENDINGS:
+            self.read_reply(as_object(event.get("response")), reply)
+            reply.done = True
+            return Event.CLOSING
+        if "response" in event:
+            read_head(as_object(event["response"]), reply)
+        elif kind.endswith(".delta") and "audio.delta" not in kind:
+            reply.add_text(kind, "reasoning" if "reasoning" in kind else "text", event.get("delta"))
+        elif kind == "error":
+            reply.error = error_code(event.get("error") or event)
+        return Event.CONTENT
+
+
+class StoredResponse(Responses):
+    """A background response, seen again. Its turn was counted when it was submitted."""
+
+    operation = "fetch_response"
+    turns = 0
+
+
+class Unbounded(Responses):
+    """Takes no maximum, so a call either fits with its allowance or is refused."""
+
+    def __init__(self, output_allowance: int, variant: Variant = ()) -> None:
+        self._output_allowance, self._variant = output_allowance, variant
+
+    def read_request(self, body: Json) -> Request:
+        request = super().read_request(body)
+        request.max_output, request.lowerable = self._output_allowance, False
+        request.variant += self._variant
+        return request
+
+
+def _search_variant(fields: Json) -> Variant:
+    tools = as_objects(fields.get("tools"))
+    return (("search", "preview"),) if any("web_search_preview" in str(tool.get("type")) for tool in tools) else ()
+
+
+def _read_item(item: Json, position: int, document: Json, reply: Reply) -> None:
+    kind = item.get("type")
+    if container := as_text(item.get("container_id") or as_object(item.get("environment")).get("container_id")):
+        reply.container = container
+        reply.container_fee = max(map(container_fee, as_objects(document.get("tools"))), default=0)
+    if kind in ("message", "reasoning"):
+        for part in as_objects(item.get("content")) + as_objects(item.get("summary")):
+            reply.add_text(position, "text" if kind == "message" else kind, part.get("text") or part.get("refusal"))
+    elif kind in ("function_call", "custom_tool_call", "computer_call", "shell_call", "local_shell_call"):
+        call = reply.part(position, "tool_call")
+        call.id, call.name = as_text(item.get("call_id")) or "", as_text(item.get("name")) or kind
+        call.pieces.append(as_arguments(item.get("arguments") or item.get("input") or item.get("action")))
+    elif kind == "image_generation_call" and item.get("status") != "failed":
+        tokens = picture_tokens(item.get("quality"), item.get("size"))
+        drawn = Tokens(output=tokens, units={"output_image_tokens": tokens})
+        reply.tool_models += ((_picture_model(document), drawn),)
+    elif reply.tokens is not None:
+        action = as_object(item.get("action")).get("type")
+        if kind == "web_search_call" and action in ("search", None):  # opening a page is free
+            reply.tokens.add_units("web_searches", 1)
+        elif kind == "file_search_call":
+            reply.tokens.add_units("storage_searches", 1)
+
+
+def _picture_model(document: Json) -> str:
+    tool = next((tool for tool in as_objects(document.get("tools")) if tool.get("type") == "image_generation"), {})
+    return as_text(tool.get("model")) or "gpt-image-1"
+
+
+def _read_tool_usage(stated: Json, document: Json, reply: Reply) -> None:
+    """What OpenAI says its tools used replaces what the output items suggest."""
+    searches = as_count(as_object(stated.get("web_search")).get("num_requests"))
+    if searches is not None and reply.tokens is not None and (searches or reply.tokens.units):
+        reply.tokens.units = {**(reply.tokens.units or {}), "web_searches": searches}
+    usage, drawing = as_object(stated.get("image_gen")), Reply()
+    read_usage(usage, drawing)
+    if (drawn := drawing.tokens) is not None and drawn.output:
+        drawn.cache_read = min(as_count(usage.get("cached_tokens")) or 0, drawn.input)
+        drawn.units = {"output_image_tokens": drawn.output, **(drawn.units or {})}
+        reply.tool_models = ((_picture_model(document), drawn),)
+
+
+RESPONSES = Responses()
+STORED_RESPONSE = StoredResponse()
+COMPACTION = Unbounded(8_192)
+DECISIONS = Unbounded(1_024, (("api", "decisions"),))

@@ -1,0 +1,102 @@
+"""Work that must not run on the caller's thread."""
+
+from __future__ import annotations
+
+import gc
+import os
+import threading
+from collections.abc import Callable
+from queue import SimpleQueue
+
+from otel_budget._util.faults import report_fault
+
+
+class Worker:
+    """A daemon thread that runs jobs in order. It is started early: finalizers and exit handlers cannot start one."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._jobs: SimpleQueue[tuple[Callable[[], object], threading.Lock]] = SimpleQueue()
+        self._thread: threading.Thread | None = None
+        after_fork(self._replace_thread)
+
+    @property
+    def started(self) -> bool:
+        return self._thread is not None
+
+    def start(self) -> None:
+        if self._thread is None:
+            thread = self._thread = threading.Thread(target=self._work, name=f"otel-budget-{self._name}", daemon=True)
+            try:
+                thread.start()
+            except RuntimeError:  # the main thread has returned
+                self._thread = None
+
+    def submit(self, job: Callable[[], object]) -> threading.Lock:
+        """Queue a job. The lock can be acquired once it has ended."""
+        done = threading.Lock()
+        done.acquire()
+        self._jobs.put((job, done))
+        return done
+
+    def _work(self) -> None:
+        while True:
+            job, done = self._jobs.get()
+            try:
+                job()
+            except Exception as fault:
+                report_fault(f"working in the background ({self._name})", fault)
+            finally:
+                del job
+                done.release()
+
+    def _replace_thread(self) -> None:
+        self._jobs = SimpleQueue()
+        if self._thread is not None:
+            self._thread = None
+            self.start()
+
+
+class GarbageWatch:
+    """The cycle collector can run a finalizer while this thread holds any lock, ours or the SDK's.
+
+    So work that takes locks moves to another thread during a collection.
+    """
+
+    def __init__(self) -> None:
+        self._collecting_thread: int | None = None
+        self._patient = True
+        self._worker = Worker("finalizer")
+
+    def start(self) -> None:
+        """Call it before making anything that a finalizer may end."""
+        if not self._worker.started:
+            self._worker.start()
+            if self._worker.started:
+                gc.callbacks.append(self._on_collection)
+
+    def run_safely(self, job: Callable[..., object], *args: object) -> None:
+        if self._collecting_thread is None or self._collecting_thread != threading.get_ident():
+            job(*args)
+        elif not self._worker.submit(lambda: job(*args)).acquire(timeout=0.1 if self._patient else 0):
+            self._patient = False  # this thread probably holds what the worker needs
+
+    def _on_collection(self, phase: str, _info: dict[str, int]) -> None:
+        self._collecting_thread = threading.get_ident() if phase == "start" else None
+        self._patient = True
+
+
+def after_fork(reset: Callable[[], object]) -> None:
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=reset)
+
+
+def fork_safe_lock() -> threading.Lock:
+    """A lock that no fork copies while it is held. It lives for ever, so make it at module level."""
+    lock = threading.Lock()
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+    return lock
+
+
+garbage = GarbageWatch()
