@@ -8,11 +8,13 @@ from otel_budget._calls.admission import Admission
 from otel_budget._calls.pricing import charge_for
 from otel_budget._calls.state import state
 from otel_budget._formats.api import Reply
+from otel_budget._formats.endpoint import Endpoint
 from otel_budget._formats.openai_usage import CONTAINER_FEE
 from otel_budget._prices.rates import Rates
 from otel_budget._usage import Charge, Tokens
 
 _NEAR = 8  # a limit is near when this many such prompts would use it up
+_OTHER_CURRENCY_DOMAINS = (".ru", ".cn")  # hosts there report roubles or yuan without saying so
 
 
 def charges_for(admission: Admission, hold: Hold, reply: Reply, seen: int, seconds: float) -> list[Charge]:
@@ -21,25 +23,62 @@ def charges_for(admission: Admission, hold: Hold, reply: Reply, seen: int, secon
     request, url = sizing.request, sizing.endpoint.url
     variant = request.variant if reply.variant is None else reply.variant
     rates = state.prices.for_reply(url, request.model, reply.model or sizing.profile.served, variant)
-    tokens, estimated = reply.tokens, False
-    if tokens is None and request.units is not None:
-        tokens = Tokens(units=request.units)
-    elif tokens is None and request.expected is not None:
-        tokens, estimated = request.expected, True
-    elif tokens is None or not reply.final:
-        tokens, estimated = sizing.estimate(reply, seen, seconds, admission.maximum or request.max_output), True
+    tokens, estimated = _tokens_used(admission, reply, seen, seconds)
+    if reply.replayed:
+        return [Charge(request.model, tokens, 0, "provider", estimated=estimated)]
+    cost_so_far = 0
+    if reply.cost is not None:
+        if not _believes_cost(sizing.endpoint, reply):
+            reply.cost = None
+        elif reply.tokens is not None and not (reply.final or reply.finish_reasons or reply.error):
+            cost_so_far, reply.cost = reply.cost, None  # the running total of a stream that was dropped
     limited = admission.cost_limit is not None
     billed_at = rates or (sizing.profile.rates if estimated else None)
     charge = charge_for(request.model, tokens, billed_at, reply.cost, estimated=estimated, cost_limited=limited)
     if estimated and admission.reserves and reply.tokens is None and charge.source == "estimate":
         charge.cost = min(charge.cost, hold.cost)
+    if cost_so_far > charge.cost:
+        charge.cost, charge.source = cost_so_far, "estimate"
     _learn(admission, hold, reply, charge, rates)
     charges = [charge]
-    if charge.source != "provider" and (reply.tool_models or reply.container or reply.other_models):
-        charge.cost += _tool_fees(url, reply)
-        for model, used in reply.other_models:
-            charges.append(charge_for(model, used, state.prices.find(url, model), cost_limited=limited))
+    if charge.source == "provider":
+        return charges
+    if reply.fees or reply.tool_models or reply.container:
+        charge.cost += (reply.fees or 0) + _tool_fees(url, reply)
+    others = reply.other_models
+    if reply.fees is None and (fee := request.unpriced_fee or reply.unpriced_fee):
+        others += ((fee, Tokens()),)
+    if tokens.units and rates is not None and rates.source == "catalog" and rates.prices:
+        others += tuple((kind, Tokens()) for kind in rates.unpriced_searches(tokens))
+    for model, used in others:
+        charges.append(charge_for(model, used, state.prices.find(url, model), cost_limited=limited))
     return charges
+
+
+def _tokens_used(admission: Admission, reply: Reply, seen: int, seconds: float) -> tuple[Tokens, bool]:
+    """The reply's counts, with our estimate for any that are missing, and whether there is an estimate among them."""
+    sizing, tokens = admission.sizing, reply.tokens
+    request = sizing.request
+    if tokens is None:
+        if request.units is not None:
+            return Tokens(units=request.units), False
+        if request.expected is not None:
+            return request.expected, True
+    elif not tokens.input and (tokens.output or not reply.final) and request.units is None and not request.expected:
+        tokens.input = sizing.measure()  # a model that answered has read the prompt, whatever the host says
+        if reply.final:
+            return tokens, True
+    elif reply.final:
+        return tokens, False
+    return sizing.estimate(reply, seen, seconds, admission.maximum or request.max_output), True
+
+
+def _believes_cost(endpoint: Endpoint, reply: Reply) -> bool:
+    if endpoint.known:
+        return True
+    if reply.cost == 0:  # gateways also say that of a model that they have no price for
+        return reply.may_be_free
+    return not str(endpoint.attributes.get("server.address")).endswith(_OTHER_CURRENCY_DOMAINS)
 
 
 def worst_case(admission: Admission, hold: Hold) -> Charge:

@@ -11,14 +11,18 @@ from typing import Any, ClassVar
 from otel_budget._formats.endpoint import Endpoint
 from otel_budget._formats.fields import Json
 from otel_budget._formats.prompt import Prompt, weigh_typed_part
+from otel_budget._formats.reported_cost import gateway_headers
 from otel_budget._prices.catalog import Variant
 from otel_budget._usage import Tokens
 
 USEFUL_OUTPUT = 256
+_WORD = 16  # characters
 
 
 @dataclass(slots=True)
 class Request:
+    """What a request asks for, as far as it bears on the cost and the span."""
+
     body: Json
     model: str
     attributes: dict[str, Any]  # for the span
@@ -34,6 +38,7 @@ class Request:
     expected: Tokens | None = None  # charged as an estimate, should the reply have no usage
     stand_ins: tuple[str, ...] = ()  # models that the provider may try in turn, each billed
     continues: str | None = None  # the id of context that the provider stores
+    unpriced_fee: str | None = None  # the name of a fee that is due, unless the reply's `fees` tell how much
 
 
 class Part:
@@ -65,6 +70,10 @@ class Reply:
     needs_text: bool = True  # False lets a reader skip the text of a reply that has usage
     error: str | None = None
     cost: int | None = None  # as the provider reports it, in nanodollars
+    may_be_free: bool = False  # a `cost` of 0 is real, and not a gateway's way to say that it has no price
+    replayed: bool = False  # a gateway answered from its own cache, so no model was paid
+    fees: int | None = None  # billed beside the tokens, in nanodollars
+    unpriced_fee: str | None = None  # as in `Request`
     variant: Variant | None = None
     other_models: tuple[tuple[str, Tokens], ...] = ()  # worked on the answer, and are counted in the run's tokens
     tool_models: tuple[tuple[str, Tokens], ...] = ()  # ran as tools, and only add to the cost
@@ -87,18 +96,31 @@ class Reply:
         if text and type(text) is str:
             self.part(key, kind, choice).pieces.append(text)
 
+    def has_usage(self, whole: bool = False) -> bool:
+        """Whether the counts can be believed. Some hosts report no output for an answer that had some.
+
+        `whole` says that `parts` has all of the answer. If that is a word or two, a count of the input is enough.
+        """
+        tokens = self.tokens
+        if tokens is None or tokens.output:
+            return tokens is not None
+        allowed = _WORD if whole and tokens.input else 0
+        return not self.cut and sum(len(part.name + part.text) for part in self.parts.values()) <= allowed
+
     def tool_calls(self) -> list[Part]:
         return [part for part in self.parts.values() if part.kind == "tool_call"]
 
 
 class Event(Enum):
+    """What one event of a stream holds."""
+
     CONTENT = 1
     USAGE = 2  # has nothing but usage
     CLOSING = 3  # tells the reader that the answer is complete
 
 
 class Api:
-    """A reader never raises on odd JSON. What it cannot read, it leaves unset."""
+    """Reads and edits one wire format. It never raises on odd JSON: what it cannot read, it leaves unset."""
 
     operation = "chat"
     turns = 1
@@ -154,12 +176,24 @@ class Api:
         """The edits that make a stream report its usage."""
         return {}
 
+    def without_tools(self, request: Request, endpoint: Endpoint | None = None) -> Json | None:
+        """The edits that make this turn end an agent's loop: tools are off, but for one that takes the final answer.
+
+        None if the request has no tools, if it demands a call to some other tool, or if the format has no way.
+        """
+        return None
+
     def read_reply(self, document: Json, reply: Reply) -> None:
         raise NotImplementedError
 
     def read_event(self, event: Json, reply: Reply) -> Event:
         self.read_reply(event, reply)
         return Event.CONTENT
+
+    def read_headers(self, headers: Mapping[str, str], reply: Reply) -> None:
+        """Add what the response's headers tell. Call it after the body is read, with a mapping that ignores case."""
+        cost, reply.replayed = gateway_headers(headers)
+        reply.cost = cost or reply.cost
 
     def split_closing(self, event: Json) -> tuple[Json, Json] | None:
         """A closing event that also has content, as the content and the rest."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 
+from otel_budget._formats import tool_choice
 from otel_budget._formats.api import Api, Event, Reply, Request
 from otel_budget._formats.endpoint import Endpoint
 from otel_budget._formats.fields import Json, as_arguments, as_count, as_object, as_objects, as_text, error_code
@@ -47,9 +48,32 @@ class Chat(Api):
             return {}
         return {"stream_options": {**options, "include_usage": True}}
 
+    def without_tools(self, request: Request, endpoint: Endpoint | None = None) -> Json | None:
+        body = request.body
+        tools, choice = as_objects(body.get("tools")), body.get("tool_choice") or "auto"
+        if not tools:
+            is_free = body.get("functions") and type(body.get("function_call")) is not dict
+            return {"function_call": "none"} if is_free else None
+        subset = as_object(as_object(choice).get("allowed_tools"))
+        mode = subset.get("mode", choice)
+        if mode not in ("none", "auto", "required", "any"):  # one tool is forced already
+            return None
+        required = mode in ("required", "any")
+        if tool_choice.ignores_tool_choice(endpoint):
+            return tool_choice.by_removal(body, required, request.model)
+        allowed = list(map(tool_choice.name_of, as_objects(subset.get("tools"))))
+        names = [] if mode == "none" else tool_choice.output_tools(tools, required, allowed)
+        if not names:
+            return None if required else {"tool_choice": "none"}
+        if required and len(names) == 1:
+            return {"tool_choice": {"type": "function", "function": {"name": names[0]}}}
+        # A framework that leaves the choice free may know that the model cannot be forced.
+        edits = tool_choice.only(tools, names, request.model)
+        return edits and edits | ({"tool_choice": mode} if subset else {})
+
     def read_reply(self, document: Json, reply: Reply) -> None:
         self.read_event(document, reply)
-        reply.final = reply.tokens is not None
+        reply.final = reply.has_usage(whole=True)
 
     def read_event(self, event: Json, reply: Reply) -> Event:
         read_head(event, reply)
@@ -63,6 +87,7 @@ class Chat(Api):
             if (
                 reply.needs_text
                 or reply.tokens is None
+                or not reply.tokens.output
                 or not _TOOL_FIELDS.isdisjoint(as_object(choice.get("message")))
             ):
                 _read_choice(choice, reply)
@@ -75,7 +100,7 @@ class Chat(Api):
         if type(usage) is dict:
             # Some hosts send a running total with every chunk.
             ended = reply.finish_reasons or reply.error or (not choices and reply.parts)
-            reply.final = reply.tokens is not None and bool(ended)
+            reply.final = bool(ended) and reply.has_usage()
             if not choices and not error:
                 return Event.USAGE
         return kind
@@ -99,6 +124,8 @@ class Completions(Chat):
         prompts = body.get("prompt")
         if isinstance(prompts, list) and prompts and not isinstance(prompts[0], int):
             request.choices *= len(prompts)
+        if body.get("echo") and body.get("max_tokens") == 0:  # only scores the prompt, which comes back as the text
+            request.max_output, request.lowerable = 0, False
         if request.max_output is None and re.search(r"gpt-3\.?5|davinci|babbage", request.model):
             request.max_output = 16  # OpenAI's default here, which a maximum of ours would raise
         return request

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import re
 
+from otel_budget._formats import tool_choice
 from otel_budget._formats.api import USEFUL_OUTPUT, Api, Event, Reply, Request
 from otel_budget._formats.embeddings import Embeddings
+from otel_budget._formats.endpoint import Endpoint
 from otel_budget._formats.fields import Json, as_arguments, as_count, as_object, as_objects, as_text
 from otel_budget._formats.prompt import Prompt
 from otel_budget._usage import Tokens
@@ -30,7 +32,7 @@ def _read_ending(fields: Json, reply: Reply) -> None:
         reply.finish_reasons, reply.cut = (reason,), reason == "MAX_TOKENS"
         reply.error = reason if reason.startswith(("ERROR", "TIMEOUT")) else None
     reply.tokens = _billed(fields)
-    reply.final = reply.tokens is not None
+    reply.final = reply.has_usage()
 
 
 class Chat(Api):
@@ -41,6 +43,12 @@ class Chat(Api):
         request = super().read_request(body)
         request.least_output = (as_count(as_object(body.get("thinking")).get("token_budget")) or 0) + USEFUL_OUTPUT
         return request
+
+    def without_tools(self, request: Request, endpoint: Endpoint | None = None) -> Json | None:
+        tools, mode = as_objects(request.body.get("tools")), request.body.get("tool_choice")
+        if mode != "NONE" and (names := tool_choice.output_tools(tools, mode == "REQUIRED")):
+            return tool_choice.only(tools, names, request.model)  # Cohere cannot force one tool by name
+        return {"tool_choice": "NONE"} if tools and mode != "REQUIRED" else None
 
     def read_reply(self, document: Json, reply: Reply) -> None:
         reply.id = as_text(document.get("id"))
@@ -117,8 +125,8 @@ class Embed(Embeddings):
 
     def read_reply(self, document: Json, reply: Reply) -> None:
         super().read_reply(document, reply)  # other hosts that rerank report usage as OpenAI does
-        reply.tokens = _billed(document) or reply.tokens
-        reply.final = reply.tokens is not None
+        if (billed := _billed(document)) is not None:
+            reply.tokens, reply.final = billed, True
 
 
 class Rerank(Embed):

@@ -9,9 +9,11 @@ import re
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
+from otel_budget._formats import tool_choice
 from otel_budget._formats.api import USEFUL_OUTPUT, Api, Event, Reply, Request
 from otel_budget._formats.endpoint import Endpoint
-from otel_budget._formats.fields import Json, as_arguments, as_count, as_object, as_objects, as_text
+from otel_budget._formats.fields import REMOVED, Json, as_arguments, as_count, as_object, as_objects, as_text
+from otel_budget._formats.guardrails import GUARDRAIL, read_guardrail_trace, worst_guardrail_fee
 from otel_budget._formats.prompt import BUILT_IN_TOOL_TOKENS, STORED_CONTEXT_TOKENS, VIDEO_TOKENS, Prompt
 from otel_budget._prices.catalog import Variant
 from otel_budget._usage import Tokens
@@ -90,6 +92,7 @@ class Converse(Api):
         request.lowerable = _STORED_PROMPT not in request.model
         if as_object(body.get("serviceTier")).get("type") == "priority":
             request.variant = tier_variant("priority")
+        request.unpriced_fee = GUARDRAIL if body.get("guardrailConfig") else None
         if own := as_object(body.get("additionalModelRequestFields")):
             thinking = as_object(own.get("thinking") or own.get("reasoning_config"))
             request.least_output = (as_count(thinking.get("budget_tokens")) or 0) + USEFUL_OUTPUT
@@ -100,6 +103,8 @@ class Converse(Api):
     def survey(self, request: Request, prompt: Prompt) -> None:
         if _STORED_PROMPT in request.model:
             prompt.add_unseen(STORED_CONTEXT_TOKENS)
+        if request.unpriced_fee and str(as_object(request.body["guardrailConfig"]).get("trace")).startswith("enabled"):
+            prompt.fees += worst_guardrail_fee(request)
         for tool in as_objects(as_object(request.body.get("toolConfig")).get("tools")):
             if "systemTool" in tool:
                 prompt.add_unseen(BUILT_IN_TOOL_TOKENS)
@@ -108,6 +113,27 @@ class Converse(Api):
         config = as_object(request.body.get("inferenceConfig"))
         stated = [field for field in self.max_fields if field in config]
         return {"inferenceConfig": config | dict.fromkeys(stated or self.max_fields[:1], tokens)}
+
+    def without_tools(self, request: Request, endpoint: Endpoint | None = None) -> Json | None:
+        config = as_object(request.body.get("toolConfig"))
+        tools = [tool for tool in as_objects(config.get("tools")) if "cachePoint" not in tool]
+        choice = as_object(config.get("toolChoice"))
+        if not tools or "tool" in choice:
+            return None
+        required, is_claude = "any" in choice, "claude" in request.model
+        if names := tool_choice.output_tools(tools, required):
+            if required and len(names) == 1 and (is_claude or "nova" in request.model):  # others cannot be forced
+                return {"toolConfig": config | {"toolChoice": {"tool": {"name": names[0]}}}}
+            edits = tool_choice.only(tools, names, request.model)
+            return edits and {"toolConfig": config | edits}
+        if required:
+            return None
+        if is_claude:  # Converse has no choice of "none", but passes Claude's own on
+            own = as_object(request.body.get("additionalModelRequestFields")) | {"tool_choice": {"type": "none"}}
+            return {"toolConfig": {"tools": config["tools"]}, "additionalModelRequestFields": own}
+        # Without tools, Converse rejects the calls and results in the conversation.
+        messages = list(map(_with_tools_as_text, as_objects(request.body.get("messages"))))
+        return {"toolConfig": REMOVED, "messages": messages}
 
     def read_reply(self, document: Json, reply: Reply) -> None:
         message = as_object(as_object(document.get("output")).get("message"))
@@ -139,6 +165,22 @@ class Converse(Api):
         return body.get("system"), messages
 
 
+def _with_tools_as_text(message: Json) -> Json:
+    blocks: list[Json] = []
+    for block in as_objects(message.get("content")):
+        if call := as_object(block.get("toolUse")):
+            arguments = as_arguments(call.get("input"))
+            blocks.append({"text": f"Tool call {call.get('toolUseId')}: {call.get('name')}({arguments})"})
+        elif result := as_object(block.get("toolResult")):
+            outcome = "Error from" if result.get("status") == "error" else "Result of"
+            blocks.append({"text": f"{outcome} tool call {result.get('toolUseId')}:"})
+            parts = [{"text": as_arguments(p["json"])} if "json" in p else p for p in as_objects(result.get("content"))]
+            blocks += [part for part in parts if "text" not in part or str(part["text"]).strip()]  # no blank text
+        else:
+            blocks.append(block)
+    return message | {"content": blocks}
+
+
 def _read_block(block: Json, index: int | None, reply: Reply) -> None:
     if "text" in block:
         reply.add_text(index, "text", block["text"])
@@ -146,6 +188,8 @@ def _read_block(block: Json, index: int | None, reply: Reply) -> None:
         call = reply.part(index, "provider_tool" if tool.get("type") == "server_tool_use" else "tool_call")
         call.id, call.name = as_text(tool.get("toolUseId")) or call.id, as_text(tool.get("name")) or call.name
         call.pieces.append(as_arguments(tool.get("input")))
+        if call.name == "nova_grounding":  # a web search, with a fee that no catalog has
+            reply.other_models = (("bedrock:nova-grounding", Tokens()),)
     elif thought := as_object(block.get("reasoningContent")):
         reply.add_text(index, "reasoning", (as_object(thought.get("reasoningText")) or thought).get("text"))
 
@@ -158,11 +202,14 @@ def _read_stop(fields: Json, reply: Reply) -> None:
 
 def _read_metadata(fields: Json, reply: Reply) -> None:
     if (tokens := read_counts(as_object(fields.get("usage")))) is not None:
-        reply.tokens, reply.final = tokens, True
+        reply.tokens = tokens
+        # The text that a guardrail puts in place of an answer is free.
+        reply.final = reply.has_usage() or "guardrail_intervened" in reply.finish_reasons
     if tier := as_object(fields.get("serviceTier")):
         reply.variant = tier_variant(tier.get("type"))
-    router = as_object(as_object(fields.get("trace")).get("promptRouter"))
-    reply.model = as_text(router.get("invokedModelId")) or reply.model
+    if trace := as_object(fields.get("trace")):
+        reply.model = as_text(as_object(trace.get("promptRouter")).get("invokedModelId")) or reply.model
+        read_guardrail_trace(trace.get("guardrail"), reply)
 
 
 def _typed_block(block: Json) -> Json:

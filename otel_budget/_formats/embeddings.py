@@ -21,7 +21,7 @@ class Embeddings(Api):
     def read_reply(self, document: Json, reply: Reply) -> None:
         read_head(document, reply)
         read_usage(as_object(document.get("usage")), reply, generates=False)
-        reply.final = reply.tokens is not None
+        reply.final = reply.tokens is not None and reply.tokens.input > 0
 
 
 EMBEDDINGS = Embeddings()

@@ -4,12 +4,21 @@ from __future__ import annotations
 
 import json
 import re
+from enum import Enum
 from typing import Any
 
 from pydantic_core import from_json
 
 Json = dict[str, Any]
 
+
+class _Edit(Enum):
+    """An enum, so that the value stays itself when it is copied."""
+
+    REMOVED = "removed"
+
+
+REMOVED = _Edit.REMOVED  # as the value of an edit, it deletes the field from the request
 NOTHING: Json = {}
 _MOST_TOKENS = 10**12
 _ERROR_CODE = re.compile(r"[\w.-]{1,64}")

@@ -10,25 +10,17 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any, ClassVar
 
+from otel_budget._formats import tool_choice
 from otel_budget._formats.api import Api, Event, Reply, Request
 from otel_budget._formats.endpoint import Endpoint
 from otel_budget._formats.fields import Json, as_arguments, as_count, as_object, as_objects, as_text, error_code
+from otel_budget._formats.gemini_usage import billed_searches, read_usage, tier_variant
 from otel_budget._formats.prompt import BUILT_IN_TOOL_TOKENS, SEARCHES, VIDEO_TOKENS, WEB_TOOL_TOKENS, Prompt
-from otel_budget._prices.catalog import Variant
 from otel_budget._usage import Tokens
 
 # Fees that no catalog has. Each counts as an unpriced charge beside the call's tokens.
 MAPS_GROUNDING, CACHE_STORAGE = "google:maps-grounding", "google:cache-storage"
 
-_MODALITIES = {"audio": "audio", "image": "image", "document": "image", "video": "video"}  # pages bill as images
-_DETAILS = {
-    "promptTokensDetails": "input_%s_tokens",
-    "promptTokenDetails": "input_%s_tokens",  # as embeddings spell it
-    "toolUsePromptTokensDetails": "input_%s_tokens",
-    "cacheTokensDetails": "cache_%s_read_tokens",
-    "candidatesTokensDetails": "output_%s_tokens",
-}
-_BILLS_SEARCH_BY_PROMPT = re.compile(r"gemini-[12]\.")
 _CLIENT_TOOLS = ("functionDeclarations", "function_declarations")
 _PICTURE_TOKENS = 2_000  # an answer with less room than this cannot hold a picture
 _VIDEO_BYTES_IN_A_TOKEN = 100  # 300 tokens a second at 240 kbit/s
@@ -38,22 +30,6 @@ def field(fields: Json, name: str) -> Any:
     """Requests may spell any name in camel case or snake case."""
     value = fields.get(name)
     return fields.get(_snake(name)) if value is None else value
-
-
-def tier_variant(tier: object) -> Variant:
-    """From a service tier, or from Vertex AI's traffic type."""
-    name = str(tier).lower().rpartition("_")[2]
-    return (("service_tier", name),) if name in ("flex", "priority") else ()
-
-
-def billed_searches(model: str | None, queries: int) -> int:
-    return min(queries, 1) if _BILLS_SEARCH_BY_PROMPT.search(model or "") else queries
-
-
-def add_modalities(tokens: Tokens, unit: str, details: object, count_field: str = "tokenCount") -> None:
-    for detail in as_objects(details):
-        if kind := _MODALITIES.get(str(detail.get("modality")).lower()):
-            tokens.add_units(unit % kind, as_count(detail.get(count_field)) or 0)
 
 
 def read_output_kind(request: Request, modalities: object) -> None:
@@ -143,14 +119,29 @@ class Gemini(Api):
                     survey_tool(name, request.model, prompt)
 
     def with_maximum(self, request: Request, endpoint: Endpoint, tokens: int, other_field: bool = False) -> Json:
-        name = "generation_config" if "generation_config" in request.body else "generationConfig"
+        name = _spelling(request.body, "generationConfig")
         config = as_object(request.body.get(name))
         stated = [key for key in self.max_fields if key in config]
         return {name: config | dict.fromkeys(stated or self.max_fields[:1], tokens)}
 
+    def without_tools(self, request: Request, endpoint: Endpoint | None = None) -> Json | None:
+        body = request.body
+        tools = [one for tool in as_objects(body.get("tools")) for one in as_objects(field(tool, _CLIENT_TOOLS[0]))]
+        if not tools or not self.turns:  # Google's own tools run within the turn, and a cache's cannot be changed
+            return None
+        config = as_object(field(body, "toolConfig"))
+        calling = as_object(field(config, "functionCallingConfig"))
+        mode = (as_text(calling.get("mode")) or "AUTO").upper()
+        allowed = field(calling, "allowedFunctionNames")
+        names = [] if mode == "NONE" else tool_choice.output_tools(tools, mode == "ANY", allowed)
+        if mode == "ANY" and not names:
+            return None
+        choice = {"mode": "ANY", "allowedFunctionNames": names} if names else {"mode": "NONE"}
+        return {_spelling(body, "toolConfig"): config | {_spelling(config, "functionCallingConfig"): choice}}
+
     def read_reply(self, document: Json, reply: Reply) -> None:
         self.read_event(document, reply)
-        reply.final = reply.tokens is not None
+        reply.final = reply.has_usage(whole=True)
 
     def read_event(self, event: Json, reply: Reply) -> Event:
         if reply.id is None:
@@ -164,8 +155,9 @@ class Gemini(Api):
             reply.finish_reasons = (reason,)
         if error := event.get("error"):
             reply.error = error_code(error)
-        if _read_usage(as_object(event.get("usageMetadata")), reply) and reply.finish_reasons:
-            reply.final = len(reply.finish_reasons) >= len({part.choice for part in reply.parts.values()})
+        if read_usage(as_object(event.get("usageMetadata")), reply) and reply.finish_reasons:
+            choices = {part.choice for part in reply.parts.values()}
+            reply.final = len(reply.finish_reasons) >= len(choices) and reply.has_usage()
         if reply.usage is not None and reply.tokens is not None:
             searches = billed_searches(reply.model, len(reply.usage))
             reply.tokens.units = {**(reply.tokens.units or {}), "web_searches": searches}
@@ -205,7 +197,7 @@ class GeminiEmbeddings(Api):
         return request
 
     def read_reply(self, document: Json, reply: Reply) -> None:
-        if not _read_usage(as_object(document.get("usageMetadata")), reply):
+        if not read_usage(as_object(document.get("usageMetadata")), reply):
             embeddings = [as_object(item.get("embeddings")) for item in as_objects(document.get("predictions"))]
             counts = [as_count(field(as_object(item.get("statistics")), "tokenCount")) for item in embeddings]
             if counts and None not in counts:
@@ -275,27 +267,6 @@ def _read_grounding(grounding: Json, reply: Reply) -> None:
         reply.other_models = ((MAPS_GROUNDING, Tokens()),)
 
 
-def _read_usage(usage: Json, reply: Reply) -> bool:
-    """Each chunk has the totals so far. Thoughts, and what tools fetched, are outside the two main counts."""
-    if tier := usage.get("serviceTier") or usage.get("trafficType"):
-        reply.variant = tier_variant(tier)
-    prompt = as_count(usage.get("promptTokenCount"))
-    if prompt is None:
-        return False
-    thoughts = as_count(usage.get("thoughtsTokenCount")) or 0
-    tokens = Tokens(
-        prompt + (as_count(usage.get("toolUsePromptTokenCount")) or 0),
-        (as_count(usage.get("candidatesTokenCount")) or 0) + thoughts,
-        as_count(usage.get("cachedContentTokenCount")) or 0,
-        reasoning=thoughts,
-    )
-    for name, details in usage.items():
-        if type(details) is list and name in _DETAILS:
-            add_modalities(tokens, _DETAILS[name], details)
-    reply.tokens = tokens.clamp()
-    return True
-
-
 def _typed_parts(content: Json) -> list[Json]:
     typed = []
     for part in as_objects(content.get("parts")):
@@ -310,6 +281,10 @@ def _typed_parts(content: Json) -> list[Json]:
 def _cache_id(name: object) -> str | None:
     """Vertex AI puts the project in front, by name or by number."""
     return f"cachedContents/{name.rpartition('/')[2]}" if isinstance(name, str) and name else None
+
+
+def _spelling(fields: Json, name: str) -> str:
+    return _snake(name) if _snake(name) in fields else name
 
 
 @cache

@@ -5,18 +5,12 @@ from __future__ import annotations
 import re
 from typing import Any
 
+from otel_budget._formats import tool_choice
 from otel_budget._formats.api import Api, Event, Reply, Request
 from otel_budget._formats.endpoint import Endpoint
 from otel_budget._formats.fields import Json, as_arguments, as_count, as_object, as_objects, as_text, error_code
-from otel_budget._formats.gemini import (
-    MAPS_GROUNDING,
-    add_modalities,
-    billed_searches,
-    read_output_kind,
-    survey_tool,
-    tier_variant,
-    weigh_media,
-)
+from otel_budget._formats.gemini import MAPS_GROUNDING, read_output_kind, survey_tool, weigh_media
+from otel_budget._formats.gemini_usage import add_modalities, billed_searches, tier_variant
 from otel_budget._formats.prompt import WEB_TOOL_TOKENS, Prompt, weigh_typed_part
 from otel_budget._usage import Tokens
 
@@ -71,6 +65,18 @@ class Interactions(Api):
     def with_maximum(self, request: Request, endpoint: Endpoint, tokens: int, other_field: bool = False) -> Json:
         return {"generation_config": as_object(request.body.get("generation_config")) | {"max_output_tokens": tokens}}
 
+    def without_tools(self, request: Request, endpoint: Endpoint | None = None) -> Json | None:
+        tools, config = as_objects(request.body.get("tools")), as_object(request.body.get("generation_config"))
+        if not tools or "agent" in request.body:  # an agent takes no generation settings
+            return None
+        subset = as_object(as_object(config.get("tool_choice")).get("allowed_tools"))
+        mode = subset.get("mode", config.get("tool_choice"))
+        names = [] if mode == "none" else tool_choice.output_tools(tools, mode == "any", subset.get("tools"))
+        if mode == "any" and not names:
+            return None
+        choice = {"allowed_tools": {"mode": "any", "tools": names}} if names else "none"
+        return {"generation_config": config | {"tool_choice": choice}}
+
     def read_reply(self, document: Json, reply: Reply) -> None:
         reply.id = as_text(document.get("id")) or reply.id
         reply.model = as_text(document.get("model")) or reply.model
@@ -84,7 +90,7 @@ class Interactions(Api):
             reply.finish_reasons = (str(status),)
             reply.cut = status == "incomplete"
             reply.error = status if status == "failed" else reply.error
-            reply.final = counted
+            reply.final = counted and reply.has_usage()
 
     def read_event(self, event: Json, reply: Reply) -> Event:
         if interaction := as_object(event.get("interaction")):

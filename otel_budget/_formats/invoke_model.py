@@ -11,7 +11,8 @@ from otel_budget._formats.converse import Converse, read_counts, tier_variant
 from otel_budget._formats.embeddings import Embeddings
 from otel_budget._formats.endpoint import Endpoint
 from otel_budget._formats.fields import Json, as_count, as_object, as_objects, as_text
-from otel_budget._formats.jobs import JOB
+from otel_budget._formats.guardrails import GUARDRAIL, read_guardrail_trace
+from otel_budget._formats.jobs import Job
 from otel_budget._formats.messages import Messages
 from otel_budget._formats.prompt import Prompt
 from otel_budget._usage import Tokens
@@ -34,7 +35,7 @@ _LLAMA_AND_TITAN_DEFAULT = 512
 def reader_for(model: str, body: Json) -> Api:
     """By the body's shape where it can, since a profile's ARN does not name the model."""
     if _NO_TOKENS.search(model) or body.keys() & {"imageGenerationConfig", "text_prompts"}:
-        return JOB
+        return _JOB
     if "embed" in model or body.keys() & {"texts", "input_type", "singleEmbeddingParams", "dimensions", "normalize"}:
         return _EMBEDDINGS
     if "messages" in body:
@@ -75,7 +76,21 @@ def _has_untyped_blocks(body: Json) -> bool:
     return bool(messages) and any("type" not in block for block in as_objects(messages[0].get("content")))
 
 
-class _Metered(Api):
+def _read_guardrail(document: Json, reply: Reply) -> None:
+    if _GUARDRAIL in document:
+        reply.unpriced_fee = GUARDRAIL
+    read_guardrail_trace(document.get("amazon-bedrock-trace"), reply)
+
+
+class _Invoked(Api):
+    """Any model behind InvokeModel. Bedrock puts its own counts in the response's headers."""
+
+    def read_headers(self, headers: Mapping[str, str], reply: Reply) -> None:
+        read_headers(headers, reply)
+        super().read_headers(headers, reply)
+
+
+class _Metered(_Invoked):
     """Bedrock adds its own counts to the last event of a stream."""
 
     worth_parsing = re.compile(rb'_tokens"|(?i:reason)" ?: ?[{"]|"usage"|invocationMetrics"')
@@ -89,8 +104,14 @@ class _Metered(Api):
     def with_usage(self, request: Request, endpoint: Endpoint) -> Json:
         return {}
 
+    def read_reply(self, document: Json, reply: Reply) -> None:
+        super().read_reply(document, reply)
+        if not isinstance(self, Chat):  # which reads a whole reply as one event
+            _read_guardrail(document, reply)
+
     def read_event(self, event: Json, reply: Reply) -> Event:
         kind = super().read_event(event, reply)
+        _read_guardrail(event, reply)
         if _METRICS not in event:
             return kind
         _take_counts(as_object(event[_METRICS]), reply)
@@ -175,7 +196,7 @@ def _weigh_embedded(part: Json, prompt: Prompt) -> bool:
     return True
 
 
-class _InvokedEmbeddings(Embeddings):
+class _InvokedEmbeddings(_Invoked, Embeddings):
     weigh_part = staticmethod(_weigh_embedded)
 
     def read_request(self, body: Json) -> Request:
@@ -188,6 +209,10 @@ class _InvokedEmbeddings(Embeddings):
     def read_reply(self, document: Json, reply: Reply) -> None:
         if (count := as_count(document.get("inputTextTokenCount"))) is not None:
             reply.tokens, reply.final = Tokens(count), True
+
+
+class _InvokedJob(_Invoked, Job):
+    pass
 
 
 class _InvokedMessages(_Metered, Messages):
@@ -213,3 +238,4 @@ _OLD_CLAUDE = _InvokedText("max_tokens_to_sample")
 _JURASSIC = _InvokedText("maxTokens")
 _TEXT = _InvokedText("max_tokens")
 _UNKNOWN = _InvokedText()
+_JOB = _InvokedJob("invoke_model")

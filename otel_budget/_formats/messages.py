@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from otel_budget._formats import tool_choice
 from otel_budget._formats.api import USEFUL_OUTPUT, Api, Event, Reply, Request
 from otel_budget._formats.endpoint import Endpoint
 from otel_budget._formats.fields import Json, as_arguments, as_count, as_object, as_objects, as_text, error_code
+from otel_budget._formats.openai_usage import read_cost, read_usage
 from otel_budget._formats.prompt import BUILT_IN_TOOL_TOKENS, SEARCHES, Prompt
 from otel_budget._prices.catalog import Variant
 from otel_budget._usage import Tokens
@@ -12,6 +14,10 @@ from otel_budget._usage import Tokens
 _CLIENT_TOOL_TOKENS = 1_500  # the definitions that Anthropic writes for tools that the caller runs
 _CLIENT_TOOLS = ("bash", "text_editor", "computer", "memory")
 _ADVISOR_FEE = 100_000_000  # nanodollars: a dearer model reads the conversation and answers
+_PROMPT_COUNTS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
+_ANTHROPIC_FIELDS = frozenset(
+    (*_PROMPT_COUNTS, "cache_creation", "output_tokens", "output_tokens_details", "server_tool_use")
+) | {"service_tier", "speed", "inference_geo", "iterations"}
 
 
 class Messages(Api):
@@ -41,6 +47,22 @@ class Messages(Api):
             edits["fallbacks"] = [entry | capped(entry) if entry.get("max_tokens") else entry for entry in fallbacks]
         return edits
 
+    def without_tools(self, request: Request, endpoint: Endpoint | None = None) -> Json | None:
+        tools, choice = as_objects(request.body.get("tools")), as_object(request.body.get("tool_choice"))
+        mode = choice.get("type", "auto")
+        if mode == "tool" or not (tools or request.body.get("mcp_servers")):
+            return None
+        required = mode == "any"
+        if tool_choice.ignores_tool_choice(endpoint):
+            return tool_choice.by_removal(request.body, required, request.model)
+        names = [] if mode == "none" else tool_choice.output_tools(tools, required)
+        if not names:
+            return None if required else {"tool_choice": {"type": "none"}}
+        if required and len(names) == 1:
+            return {"tool_choice": choice | {"type": "tool", "name": names[0]}}
+        # No tool can be forced while the model thinks. An MCP server that is left without its toolset is an error.
+        return None if request.body.get("mcp_servers") else tool_choice.only(tools, names, request.model)
+
     def survey(self, request: Request, prompt: Prompt) -> None:
         if request.body.get("mcp_servers"):
             prompt.add_unseen(BUILT_IN_TOOL_TOKENS)
@@ -60,7 +82,10 @@ class Messages(Api):
         for index, block in enumerate(as_objects(document.get("content"))):
             _read_block(block, index, reply)
         _read_stop(document, reply)
-        reply.final = _read_usage(as_object(document.get("usage")), reply)
+        _read_usage(as_object(document.get("usage")), reply)
+        reply.final = reply.has_usage(whole=True)
+        if "cost" in document:
+            read_cost(document, reply)
 
     def read_event(self, event: Json, reply: Reply) -> Event:
         kind, index = event.get("type"), as_count(event.get("index"))
@@ -77,7 +102,9 @@ class Messages(Api):
         elif kind == "message_delta":
             _read_stop(as_object(event.get("delta")), reply)
             usage = as_object(event.get("usage"))
-            reply.final = _read_usage(usage, reply) and as_count(usage.get("output_tokens")) is not None
+            reported = usage.get("output_tokens", usage.get("completion_tokens"))
+            _read_usage(usage, reply)
+            reply.final = as_count(reported) is not None and reply.has_usage()
             return Event.CLOSING
         elif kind == "message_stop":
             reply.done = True
@@ -119,19 +146,45 @@ def _read_stop(fields: Json, reply: Reply) -> None:
         reply.cut = reason == "max_tokens"
 
 
-def _read_usage(update: Json, reply: Reply) -> bool:
-    """A stream's counts are running totals, and an event may leave some out: the last value of each wins."""
-    usage = reply.usage = {**(reply.usage or {}), **{key: value for key, value in update.items() if value is not None}}
+def _read_usage(update: Json, reply: Reply) -> None:
+    usage = reply.usage = update if reply.usage is None else _merged(reply.usage, update)
     if as_count(usage.get("input_tokens")) is None or as_count(usage.get("output_tokens")) is None:
-        return False
+        read_usage(usage, reply)  # a gateway may leave them in OpenAI's names
+        return
     tokens = reply.tokens = _add_counts(usage, Tokens())
+    if not _ANTHROPIC_FIELDS.issuperset(usage):
+        _read_dialect(usage, tokens, reply)
     reply.other_models = ()
     if "iterations" in usage:
         _read_iterations(as_objects(usage["iterations"]), tokens, reply)
-    tokens.add_units("web_searches", as_count(as_object(usage.get("server_tool_use")).get("web_search_requests")) or 0)
-    if "speed" in usage or "inference_geo" in usage:
+    if used := usage.get("server_tool_use"):
+        tokens.add_units("web_searches", as_count(as_object(used).get("web_search_requests")) or 0)
+    if usage.get("inference_geo") or usage.get("speed"):
         reply.variant = _variant(usage)
-    return True
+
+
+def _merged(earlier: Json, update: Json) -> Json:
+    """A stream's counts are running totals, so the last value of each wins.
+
+    An event may leave the prompt's counts out. Gateways send zeros in their place, which must not erase them.
+    """
+    usage = earlier | {name: value for name, value in update.items() if value is not None}
+    if all(update.get(name) in (None, 0, earlier.get(name)) for name in _PROMPT_COUNTS):
+        usage |= {name: earlier[name] for name in (*_PROMPT_COUNTS, "cache_creation") if earlier.get(name)}
+    return usage
+
+
+def _read_dialect(usage: Json, tokens: Tokens, reply: Reply) -> None:
+    """Other hosts add a cost, or OpenAI's names. As there, `prompt_tokens` counts the whole prompt, cache included."""
+    whole = as_count(usage.get("prompt_tokens")) or 0
+    if whole < max(tokens.cache_read + tokens.cache_write, usage["input_tokens"]):
+        whole = tokens.input
+    # The total is no guide here: some gateways add up only Anthropic's input and output.
+    read_usage(usage | {"prompt_tokens": whole, "completion_tokens": tokens.output, "total_tokens": None}, reply)
+    if whole and (counted := reply.tokens) is not None:
+        tokens.input, tokens.cache_read, tokens.cache_write = counted.input, counted.cache_read, counted.cache_write
+        tokens.cache_write_1h = counted.cache_write_1h
+    reply.tokens = tokens
 
 
 def _read_iterations(iterations: list[Json], tokens: Tokens, reply: Reply) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 
+from otel_budget._formats import tool_choice
 from otel_budget._formats.api import Api, Event, Reply, Request
 from otel_budget._formats.embeddings import Embeddings
 from otel_budget._formats.endpoint import Endpoint
@@ -39,6 +40,9 @@ class Ollama(Api):
 
     def with_maximum(self, request: Request, endpoint: Endpoint, tokens: int, other_field: bool = False) -> Json:
         return {"options": {**as_object(request.body.get("options")), "num_predict": tokens}}
+
+    def without_tools(self, request: Request, endpoint: Endpoint | None = None) -> Json | None:
+        return tool_choice.by_removal(request.body, False, request.model)
 
     def read_reply(self, document: Json, reply: Reply) -> None:
         self.read_event(document, reply)

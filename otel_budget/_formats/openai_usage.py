@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from otel_budget._formats.api import Reply, Request
-from otel_budget._formats.fields import Json, as_amount, as_count, as_object, as_objects, as_text
+from otel_budget._formats.cache_counts import read_cache_counts
+from otel_budget._formats.fields import Json, as_count, as_object, as_objects, as_text
 from otel_budget._formats.prompt import BUILT_IN_TOOL_TOKENS, SEARCHES, Prompt
+from otel_budget._formats.reported_cost import COST_FIELDS, reported_cost
 from otel_budget._usage import Tokens
 from otel_budget._util.money import to_nanos
 
@@ -16,8 +18,8 @@ _CHAT_FIELDS = (
     *("prompt_tokens_details", "completion_tokens_details"),
 )
 _RESPONSES_FIELDS = "input_tokens", "output_tokens", "total_tokens", "input_tokens_details", "output_tokens_details"
-_OTHER_CACHE_FIELDS = "prompt_cache_hit_tokens", "num_cached_tokens", "cached_tokens"  # DeepSeek, Mistral, Together
-_COST_FIELDS = frozenset(("cost", "cost_in_usd_ticks", "estimated_cost"))
+_OPENAI_FIELDS = frozenset(_CHAT_FIELDS + _RESPONSES_FIELDS)
+_TOKENIZER_MARGIN = 1.25  # a gateway may count the reasoning with a tokenizer of its own
 _MODALITIES = ("audio", "image", "video")
 
 
@@ -27,60 +29,94 @@ def read_head(document: Json, reply: Reply) -> None:
     tier = document.get("service_tier")
     if type(tier) is str:
         reply.variant = () if tier in ("default", "auto") else (("service_tier", tier),)
+    if "cost" in document:
+        read_cost(document, reply)
+
+
+def read_cost(fields: Json, reply: Reply) -> None:
+    if (cost := reported_cost(fields)) is not None:
+        reply.cost, reply.may_be_free = cost or reply.cost or 0, "is_byok" in fields  # OpenRouter has free models
 
 
 def read_usage(usage: Json, reply: Reply, generates: bool = True) -> None:
-    """Reads both spellings: prompt and completion, or input and output."""
-    fields = _CHAT_FIELDS if "prompt_tokens" in usage else _RESPONSES_FIELDS
-    sent, received, total = (
-        as_count(usage.get(fields[0])),
-        as_count(usage.get(fields[1])),
-        as_count(usage.get(fields[2])),
+    """Reads OpenAI's two spellings, and the dialects of other hosts. `generates` is False for embeddings."""
+    is_chat = "prompt_tokens" in usage and (usage["prompt_tokens"] or not usage.get("input_tokens"))
+    sent_name, received_name, _, sent_details_name, received_details_name = (
+        _CHAT_FIELDS if is_chat else _RESPONSES_FIELDS
     )
+    sent, received = as_count(usage.get(sent_name)), as_count(usage.get(received_name))
+    total = as_count(usage.get("total_tokens"))
+    in_dialect = not _OPENAI_FIELDS.issuperset(usage)
+    if in_dialect and not COST_FIELDS.isdisjoint(usage):
+        read_cost(usage, reply)
     if not generates:
-        sent, received = total if sent is None else sent, 0
-    elif sent is not None and total is not None:
-        received = max(received or 0, total - sent)  # Gemini and xAI leave reasoning out of the output count
-    if sent is None or received is None:
+        sent, received, total = sent or total or sent, 0, None
+    if sent is None or (received is None and total is None):
         return
-    tokens = reply.tokens = Tokens(sent, received)
-    if len(usage) <= 3 and total is not None:
+    if not sent and reply.tokens is not None and reply.tokens.input:  # a later chunk's zeros erase nothing
+        reply.tokens.output = max(reply.tokens.output, received or 0)
         return
-    sent_details, received_details = map(as_object, map(usage.get, fields[3:]))
-    cached = sent_details.get("cached_tokens") or next(filter(None, map(usage.get, _OTHER_CACHE_FIELDS)), 0)
-    written = sent_details.get("cache_write_tokens") or usage.get("cache_creation_input_tokens")
-    if cached or written:
-        tokens.cache_read, tokens.cache_write = as_count(cached) or 0, as_count(written) or 0
-        long_lived = as_object(sent_details.get("cache_write_tokens_details")).get("ttl_12h_tokens")
-        tokens.cache_write_1h = as_count(long_lived) or 0
-    if any(sent_details.values()):
-        _read_modalities(sent_details, "input", tokens, sent)
-    if any(received_details.values()):
+    tokens = reply.tokens = Tokens(sent, received or 0)
+    if len(usage) <= 3 and total == sent + tokens.output:
+        return
+    sent_details, received_details = (
+        as_object(usage.get(sent_details_name)),
+        as_object(usage.get(received_details_name)),
+    )
+    has_sent_details, has_received_details = any(sent_details.values()), any(received_details.values())
+    if has_sent_details:
+        read_cache_counts(sent_details, tokens)
+    if has_received_details:
         tokens.reasoning = as_count(received_details.get("reasoning_tokens")) or 0
-        _read_modalities(received_details, "output", tokens, received)
+    if in_dialect:
+        read_cache_counts(usage, tokens)
+        tokens.reasoning = tokens.reasoning or as_count(usage.get("reasoning_tokens")) or 0
+        searches = as_object(usage.get("server_tool_use")).get("web_search_requests")
+        tokens.add_units("web_searches", as_count(searches) or 0)
+        if total is None and not is_chat and sent_details_name not in usage and _has_anthropic_names(usage):
+            total = sent + tokens.output + tokens.cache_read + tokens.cache_write
+    _add_what_was_left_out(tokens, max((total or 0) - sent - tokens.output, 0))
+    if has_sent_details:
+        _read_modalities(sent_details, "input", tokens, tokens.input)
+    if has_received_details:
+        _read_modalities(received_details, "output", tokens, tokens.output)
     tokens.clamp()
-    if not _COST_FIELDS.isdisjoint(usage):
-        reply.cost = _reported_cost(usage)
+
+
+def _has_anthropic_names(usage: Json) -> bool:
+    """Then a gateway has passed Anthropic's usage on as it was, with the cache outside the input count."""
+    return "cache_read_input_tokens" in usage or "cache_creation_input_tokens" in usage
+
+
+def _add_what_was_left_out(tokens: Tokens, gap: int) -> None:
+    """Hosts differ on whether the input count includes the cache, and the output count the reasoning.
+
+    A part was left out if it cannot fit in its count, or if it explains `gap`: what the total has beyond the two.
+    """
+    read, written = tokens.cache_read, tokens.cache_write
+    if read or written:
+        unexplained = (gap, gap - tokens.reasoning) if gap and gap != tokens.reasoning else ()
+        if read > tokens.input or read + written in unexplained:
+            outside = read + written
+        # OpenRouter reports a new Gemini cache as both read and written.
+        elif written in unexplained or (read + written > tokens.input and read != written):
+            outside = written
+        else:
+            outside = read if read in unexplained else 0
+        tokens.input += outside
+        gap = max(gap - outside, 0)
+    if gap and not tokens.input and tokens.output:  # only the input count is missing
+        tokens.input = gap
+    elif gap:  # Gemini and xAI leave the reasoning out, and Gemini does not name it
+        tokens.output += gap
+    elif tokens.reasoning > _TOKENIZER_MARGIN * tokens.output:
+        tokens.output += tokens.reasoning
 
 
 def _read_modalities(details: Json, side: str, tokens: Tokens, most: int) -> None:
     for modality in _MODALITIES:
         if amount := details.get(f"{modality}_tokens"):
             tokens.add_units(f"{side}_{modality}_tokens", min(as_count(amount) or 0, most))
-
-
-def _reported_cost(usage: Json) -> int | None:
-    cost = usage.get("cost")
-    if type(cost) is dict:  # Perplexity
-        cost = cost.get("total_cost")
-    elif cost is None and (ticks := as_amount(usage.get("cost_in_usd_ticks"))) is not None:  # xAI
-        cost = ticks / 1e10
-    elif cost is None:  # DeepInfra
-        cost = usage.get("estimated_cost")
-    usd = as_amount(cost)
-    if usd is not None and usage.get("is_byok"):  # OpenRouter's fee, with the vendor billing the rest
-        usd += as_amount(as_object(usage.get("cost_details")).get("upstream_inference_cost")) or 0
-    return None if usd is None else to_nanos(usd)
 
 
 def read_options(request: Request, output_format: object) -> None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from otel_budget._formats import tool_choice
 from otel_budget._formats.api import Api, Event, Reply, Request
+from otel_budget._formats.endpoint import Endpoint
 from otel_budget._formats.fields import Json, as_arguments, as_count, as_object, as_objects, as_text, error_code
 from otel_budget._formats.images import picture_tokens
 from otel_budget._formats.openai_usage import container_fee, read_head, read_options, read_usage, survey_tools
@@ -37,6 +39,27 @@ class Responses(Api):
         if request.body.get("prompt"):  # a template that the provider stores
             prompt.add_unseen(STORED_CONTEXT_TOKENS)
 
+    def without_tools(self, request: Request, endpoint: Endpoint | None = None) -> Json | None:
+        body = request.body
+        added = (item for item in as_objects(body.get("input")) if item.get("type") == "additional_tools")
+        tools = [tool for holder in (body, *added) for tool in as_objects(holder.get("tools"))]
+        choice = body.get("tool_choice") or "auto"
+        subset = as_object(choice)
+        mode = subset.get("mode", choice)
+        if not tools or mode not in ("none", "auto", "required"):
+            return None
+        required = mode == "required"
+        if tool_choice.ignores_tool_choice(endpoint):
+            return tool_choice.by_removal(body, required, request.model)
+        allowed = list(map(tool_choice.name_of, as_objects(subset.get("tools"))))
+        names = [] if mode == "none" else tool_choice.output_tools(tools, required, allowed)
+        functions = [{"type": "function", "name": name} for name in names]
+        if not functions:
+            return None if required else {"tool_choice": "none"}
+        if required and len(functions) == 1:
+            return {"tool_choice": functions[0]}
+        return {"tool_choice": {"type": "allowed_tools", "mode": mode, "tools": functions}}
+
     def read_reply(self, document: Json, reply: Reply) -> None:
         read_head(document, reply)
         if reply.variant is not None:
@@ -46,7 +69,6 @@ class Responses(Api):
         if status in ("queued", "in_progress"):
             return
         read_usage(as_object(document.get("usage")), reply)
-        reply.final = reply.tokens is not None
         reason = as_text(as_object(document.get("incomplete_details")).get("reason")) or status
         if reason:
             reply.finish_reasons = (_FINISH_REASONS.get(reason, reason),)
@@ -56,10 +78,13 @@ class Responses(Api):
         if items := as_objects(document.get("output")):
             reply.parts.clear()
             reply.tool_models = ()
+            if reply.tokens is not None and reply.tokens.units and any(map(_is_search, items)):
+                reply.tokens.units.pop("web_searches", None)  # a gateway's count of the same searches
             for position, item in enumerate(items):
                 _read_item(item, position, document, reply)
         if stated := as_object(document.get("tool_usage")):
             _read_tool_usage(stated, document, reply)
+        reply.final = reply.has_usage(whole=bool(items))
 
     def read_event(self, event: Json, reply: Reply) -> Event:
         kind = as_text(event.get("type")) or ""
@@ -95,6 +120,9 @@ class Unbounded(Responses):
         request.variant += self._variant
         return request
 
+    def without_tools(self, request: Request, endpoint: Endpoint | None = None) -> Json | None:
+        return None
+
 
 def _search_variant(fields: Json) -> Variant:
     tools = as_objects(fields.get("tools"))
@@ -118,11 +146,15 @@ def _read_item(item: Json, position: int, document: Json, reply: Reply) -> None:
         drawn = Tokens(output=tokens, units={"output_image_tokens": tokens})
         reply.tool_models += ((_picture_model(document), drawn),)
     elif reply.tokens is not None:
-        action = as_object(item.get("action")).get("type")
-        if kind == "web_search_call" and action in ("search", None):  # opening a page is free
+        if _is_search(item):
             reply.tokens.add_units("web_searches", 1)
         elif kind == "file_search_call":
             reply.tokens.add_units("storage_searches", 1)
+
+
+def _is_search(item: Json) -> bool:
+    """Opening a page is free."""
+    return item.get("type") == "web_search_call" and as_object(item.get("action")).get("type") in ("search", None)
 
 
 def _picture_model(document: Json) -> str:

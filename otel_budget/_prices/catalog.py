@@ -38,11 +38,26 @@ _KINDS = re.compile(
 _MISSING_RATES: dict[str, dict[str, float]] = {
     r"\w+ gpt-4o-audio": {"input_audio_mtok": 40, "output_audio_mtok": 80},
     r"\w+ gpt-4o-mini-audio": {"input_audio_mtok": 10, "output_audio_mtok": 20},
+    r"\w+ (ft:gpt-4o-mini|gpt-4o-mini.*\.ft-)": {"cache_read_mtok": 0.15},
+    r"\w+ ft:gpt-4o": {"cache_read_mtok": 1.875},
     r"(openai|azure) ": {"web_searches_kcount": 10, "storage_searches_kcount": 2.5},
     r"(anthropic|google|aws) .*claude": {"web_searches_kcount": 10},
     r"aws .*openai\.gpt-\d": {"web_searches_kcount": 12},
     r"google gemini-[12]\.": {"web_searches_kcount": 35},
     r"google gemini": {"web_searches_kcount": 14},
+}
+# A cloud sets its own price for other vendors' models, where the catalog gives the vendor's. By the cloud and the start
+# of the model's name: USD for a million tokens of input, output and cached input. The first match wins.
+_CLOUD_RATES = {
+    r"azure deepseek-r1": ("1.35", "5.4", "1.35"),
+    r"azure deepseek-v3\.2": ("0.58", "1.68", "0.58"),
+    r"azure deepseek-v4-pro": ("1.74", "3.48", "0.145"),
+    r"azure deepseek-v4-flash-0731": ("0.44", "1.32", "0.014"),
+    r"azure deepseek-v4-flash": ("0.19", "0.51", "0.028"),
+    r"azure gpt-oss-120b": ("0.15", "0.6", "0.15"),
+    r"azure grok-3-mini": ("0.25", "1.27", "0.25"),
+    r"azure kimi-k3\.1-pro": ("2.3", "11.5", "0.23"),
+    r"vertex gemma-4-26b": ("0.15", "0.6", "0.015"),
 }
 _SEARCHES_EVERY_TIME = re.compile(r"-search-(preview|api)")
 _PREVIEW_SEARCHES = Decimal(25)  # on OpenAI's models that do not reason
@@ -146,10 +161,14 @@ def _rates(provider: Provider, info: ModelInfo, name: str, variant: Variant, url
         when = min(when, _LAST_DAY_OF_GEMINI_2_5)
     listed = info.get_prices(when, dict(variant))
     prices: dict[str, Any] = {key: price for key, price in vars(listed).items() if price is not None}
-    if not prices and not _FREE_MODEL.search(info.id):
+    cloud = "vertex" if "aiplatform" in url else provider.id
+    sold_as = f"{cloud} {_ROUTE_PREFIX.sub('', name)}"
+    if own := next((rates for names, rates in _CLOUD_RATES.items() if re.match(names, sold_as)), None):
+        prices = dict(zip(("input_mtok", "output_mtok", "cache_read_mtok"), map(Decimal, own), strict=True))
+    if not prices and (cloud == "vertex" or not _FREE_MODEL.search(info.id)):  # Gemma is free on the Gemini API only
         return None
     missing = next((rates for ids, rates in _MISSING_RATES.items() if re.match(ids, f"{provider.id} {info.id}")), {})
-    prices = {key: Decimal(usd) for key, usd in missing.items()} | prices
+    prices = {key: Decimal(str(usd)) for key, usd in missing.items()} | prices
     if provider.id == "azure" and not info.id.startswith("claude"):
         prices["web_searches_kcount"] = _BING_SEARCHES
     if provider.id == "openai":

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import time
 from collections.abc import Iterator, Mapping
+from decimal import Decimal
 
 from otel_budget._config.prices import UserPrices
 from otel_budget._config.values import SettingError
@@ -16,9 +17,13 @@ _DATE_SUFFIX = re.compile(r"[-@](\d{4}-\d{2}-\d{2}|\d{8})$")
 _CACHE_SECONDS = 60  # prices change at set times, which all fall on a full minute
 _CACHE_SIZE = 4096
 _FEE_KEYS = ("web_searches_kcount", "storage_searches_kcount")
+_AZURE_ROUTER = re.compile(r"model[-_]router", re.IGNORECASE)
+_AZURE_ROUTER_FEE = Decimal("0.14")  # USD for a million input tokens, on top of the model that it picks
 
 
 class PriceList:
+    """The user's prices and the catalog's, with recent look-ups remembered."""
+
     def __init__(self, user: UserPrices) -> None:
         self._user = user
         self._cache: dict[tuple[str, str, str | None, Variant], Rates | None] = {}
@@ -48,6 +53,8 @@ class PriceList:
             decides = asked is not None and (asked.source == "user" or asked.vendor == "aws")
             if rates is None or (decides and rates.source != "user"):
                 rates = asked
+            elif rates.source == "catalog" and _AZURE_ROUTER.search(requested):
+                rates = rates.with_input_fee(_AZURE_ROUTER_FEE)
         if len(self._cache) > _CACHE_SIZE:
             self._cache = {}
         self._cache[key] = rates

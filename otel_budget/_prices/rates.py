@@ -86,7 +86,7 @@ class Tier:
 class Rates:
     """A model's prices. `prices` has genai-prices keys, and each value is a Decimal or its `TieredPrices`."""
 
-    __slots__ = ("context_window", "model", "prices", "source", "tiers", "vendor")
+    __slots__ = ("context_window", "model", "prices", "source", "tiers", "token_scale", "vendor")
 
     def __init__(
         self,
@@ -96,15 +96,26 @@ class Rates:
         vendor: str = "",
         context_window: int | None = None,
         token_scale: Decimal = Decimal(1),
+        input_fee: Decimal = Decimal(0),
     ) -> None:
+        """`token_scale` multiplies the token rates. `input_fee` is USD for a million input tokens, cached or not."""
         self.prices, self.source, self.model, self.vendor = prices, source, model, vendor
-        self.context_window = context_window
+        self.context_window, self.token_scale = context_window, token_scale
         starts = {tier.start for price in prices.values() for tier in getattr(price, "tiers", ())}
         scales = {key: token_scale if key.endswith("_mtok") else 1 for key in prices}
+        fees = {key: input_fee if key.startswith(("input", "cache")) and key.endswith("_mtok") else 0 for key in prices}
         self.tiers = [
-            Tier(start, {key: _price_above(price, start) * scales[key] for key, price in prices.items()})
+            Tier(start, {key: _price_above(price, start) * scales[key] + fees[key] for key, price in prices.items()})
             for start in sorted({-1, *starts}, reverse=True)
         ]
+
+    def with_input_fee(self, fee: Decimal) -> Rates:
+        return Rates(self.prices, self.source, self.model, self.vendor, self.context_window, self.token_scale, fee)
+
+    def unpriced_searches(self, tokens: Tokens) -> list[str]:
+        """The kinds of search in `tokens` that these rates have no fee for."""
+        used = (unit for unit, amount in (tokens.units or {}).items() if amount and unit.endswith("_searches"))
+        return [unit for unit in used if _FEES[unit][0] not in self.prices]
 
     def tier(self, input_tokens: int) -> Tier:
         for tier in self.tiers:

@@ -11,6 +11,7 @@ from otel_budget._usage import Tokens
 
 HOSTS = ["openai", "anthropic", "google", "azure", "aws", "deepseek", "groq", "mistral", "x-ai"]
 RATES_ADDED = ("gpt-4o-audio-preview", "gpt-4o-mini-audio-preview", "gpt-4o-search-preview", "gpt-5-search-api")
+FINE_TUNES = ("ft:gpt-4o", "gpt-4o-mini-2024-07-18.ft-")
 
 
 def random_tokens(rng, thresholds):
@@ -39,6 +40,8 @@ def test_our_cost_equals_calc_price(host):
             tokens = random_tokens(rng, [tier.start for tier in rates.tiers[:-1]] or [200_000])
             if host == "azure" or not calc(Tokens(units={"web_searches": 1}), model, host):
                 tokens.units["web_searches"] = 0  # we add the fee where the catalog lacks it, and Azure has its own
+            if model.id.startswith(FINE_TUNES):
+                tokens.cache_read = tokens.units["cache_audio_read_tokens"] = 0  # and a fine-tune's cached rate
             if host in ("openai", "azure"):
                 tokens.cache_write_1h = 0  # and OpenAI's rate for a long-lived write
             assert rates.cost(tokens) / 1e9 == pytest.approx(calc(tokens, model, host), rel=1e-5, abs=2e-9), model.id

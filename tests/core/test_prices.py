@@ -80,9 +80,9 @@ def test_cache_counts_that_pass_the_input_are_clamped(charged):
 
 
 def test_reasoning_is_part_of_the_output(charged):
-    span = charged(chat_reply(0, 450, usage={"completion_tokens_details": {"reasoning_tokens": 400}}))
+    span = charged(chat_reply(1000, 450, usage={"completion_tokens_details": {"reasoning_tokens": 400}}))
     assert (span["gen_ai.usage.output_tokens"], span["gen_ai.usage.reasoning.output_tokens"]) == (450, 400)
-    assert span[COST] == 0.0045
+    assert span[COST] == 0.007
 
 
 def test_thinking_that_shows_only_in_the_total_is_charged(charged):
@@ -128,7 +128,7 @@ def test_a_listed_flex_rate_is_not_taken_for_half_the_standard_one(charged):
 def test_each_web_search_has_a_fee(charged, searches, fee):
     items = [{"type": "web_search_call", "action": {"type": kind}} for kind in ["search"] * searches + ["open_page"]]
     assert charged(responses_reply(0, 0, items), tools=[{"type": "web_search"}])[COST] == fee
-    assert charged(claude_reply(server_tool_use={"web_search_requests": searches}))[COST] == fee
+    assert charged(claude_reply(content=(), server_tool_use={"web_search_requests": searches}))[COST] == fee
 
 
 def test_anthropic_compaction_is_added_to_the_top_level_counts(charged):
@@ -357,7 +357,7 @@ def test_the_flex_tier_is_half_price(host, model, usd):
     [("gpt-4o-search-preview", 0.025), ("gpt-4o-mini-search-preview", 0.025), ("gpt-5-search-api", 0.01)],
 )
 def test_a_search_model_pays_for_a_search_in_every_call(charged, model, fee):
-    assert charged(chat_reply(0, 0, model))[COST] == fee
+    assert charged(chat_reply(0, 0, model, content=""))[COST] == fee
 
 
 @pytest.mark.parametrize("tier", [{}, {"service_tier": "default"}])

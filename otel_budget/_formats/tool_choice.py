@@ -1,0 +1,73 @@
+"""Tells which tools an agent's last turn must keep, so that it ends with an answer.
+
+Frameworks often take a structured answer as a call to an "output tool". Turning that tool off would lose the answer.
+"""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Collection, Sequence
+
+from otel_budget._formats.endpoint import Endpoint
+from otel_budget._formats.fields import REMOVED, Json, as_object, as_objects, as_text
+
+# As Pydantic AI, smolagents, Google ADK, litellm, the Claude Agent SDK and LangChain (for a bare schema) name theirs.
+_OUTPUT_NAME = re.compile(
+    r"final_result(_.*)?|final_answer|set_model_response|json_tool_call|StructuredOutput|response_format_[0-9a-f]{4}"
+)
+# As Pydantic AI and Strands describe theirs, whatever the name.
+_OUTPUT_DESCRIPTION = re.compile(r"The final response which ends this conversation$|This StructuredOutputTool should")
+# LangChain names its output tool after the schema's class. A class that is named for an action is an ordinary tool.
+_SCHEMA_CLASS = re.compile(
+    r"(?!(Add|Book|Call|Cancel|Create|Delete|Edit|Execute|Fetch|Find|Get|List|Pay|Post|Read|Remove|Run|Save|Search"
+    r"|Send|Set|Transfer|Update|Write)([A-Z]|$))[A-Z][A-Za-z0-9]*"
+)
+# Claude, from 5.1 on, rejects its earlier thinking once the list of tools has changed.
+_NEEDS_SAME_TOOLS = re.compile(r"claude-[a-z]+-(5[-.][1-9](?!\d)|[6-9])")
+
+
+def name_of(tool: Json) -> str:
+    return as_text(_definition(tool).get("name")) or ""
+
+
+def output_tools(tools: Sequence[Json], required: bool, allowed: object = None) -> list[str]:
+    """The names of the output tools. `required` says that the request demands a tool call, from `allowed` if given."""
+    names = [
+        name_of(tool)
+        for tool in tools
+        if _OUTPUT_NAME.fullmatch(name_of(tool))
+        or _OUTPUT_DESCRIPTION.search(as_text(_definition(tool).get("description")) or "")
+    ]
+    if required and not names:  # LangChain lists its output tools last, after functions with lower-case names
+        last = list(itertools.takewhile(_SCHEMA_CLASS.fullmatch, map(name_of, reversed(tools))))
+        names = last[::-1] if len(last) < len(tools) else []
+    return [name for name in names if not (isinstance(allowed, list) and allowed) or name in allowed]
+
+
+def only(tools: Sequence[Json], names: Collection[str], model: str) -> Json | None:
+    """The edit that leaves just these tools, where they cannot be forced. None if the model would reject it."""
+    if _NEEDS_SAME_TOOLS.search(model) or any(tool.get("defer_loading") for tool in tools):
+        return None
+    return {"tools": [tool for tool in tools if name_of(tool) in names]}
+
+
+def ignores_tool_choice(endpoint: Endpoint | None) -> bool:
+    """Ollama does, in each of its formats."""
+    if endpoint is None:
+        return False
+    return endpoint.attributes.get("server.port") == 11434 or endpoint.attributes.get("server.address") == "ollama.com"
+
+
+def by_removal(body: Json, required: bool, model: str) -> Json | None:
+    """Turns tools off on a host that has no other way: every tool but the output tools is taken out of the request."""
+    tools = as_objects(body.get("tools"))
+    if names := output_tools(tools, required):
+        return only(tools, names, model)
+    if required or not tools:
+        return None
+    return dict.fromkeys(body.keys() & {"tools", "tool_choice", "parallel_tool_calls"}, REMOVED)
+
+
+def _definition(tool: Json) -> Json:
+    return as_object(tool.get("function") or tool.get("custom") or tool.get("toolSpec")) or tool
