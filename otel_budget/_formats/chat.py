@@ -73,7 +73,7 @@ class Chat(Api):
 
     def read_reply(self, document: Json, reply: Reply) -> None:
         self.read_event(document, reply)
-        reply.final = reply.has_usage(whole=True)
+        reply.final = reply.final or reply.has_usage(whole=True)
 
     def read_event(self, event: Json, reply: Reply) -> Event:
         read_head(event, reply)

@@ -20,7 +20,7 @@ _CHAT_FIELDS = (
 _RESPONSES_FIELDS = "input_tokens", "output_tokens", "total_tokens", "input_tokens_details", "output_tokens_details"
 _OPENAI_FIELDS = frozenset(_CHAT_FIELDS + _RESPONSES_FIELDS)
 _TOKENIZER_MARGIN = 1.25  # a gateway may count the reasoning with a tokenizer of its own
-_MODALITIES = ("audio", "image", "video")
+_MODALITIES = ("audio_tokens", "image_tokens", "video_tokens")
 
 
 def read_head(document: Json, reply: Reply) -> None:
@@ -40,7 +40,7 @@ def read_cost(fields: Json, reply: Reply) -> None:
 
 def read_usage(usage: Json, reply: Reply, generates: bool = True) -> None:
     """Reads OpenAI's two spellings, and the dialects of other hosts. `generates` is False for embeddings."""
-    is_chat = "prompt_tokens" in usage and (usage["prompt_tokens"] or not usage.get("input_tokens"))
+    is_chat = usage.get("prompt_tokens") or ("prompt_tokens" in usage and not usage.get("input_tokens"))
     sent_name, received_name, _, sent_details_name, received_details_name = (
         _CHAT_FIELDS if is_chat else _RESPONSES_FIELDS
     )
@@ -75,12 +75,13 @@ def read_usage(usage: Json, reply: Reply, generates: bool = True) -> None:
         tokens.add_units("web_searches", as_count(searches) or 0)
         if total is None and not is_chat and sent_details_name not in usage and _has_anthropic_names(usage):
             total = sent + tokens.output + tokens.cache_read + tokens.cache_write
-    _add_what_was_left_out(tokens, max((total or 0) - sent - tokens.output, 0))
+    gap = (total or 0) - sent - tokens.output
+    if gap > 0 or tokens.cache_read + tokens.cache_write > sent or tokens.reasoning > tokens.output:
+        _add_what_was_left_out(tokens, max(gap, 0))
     if has_sent_details:
         _read_modalities(sent_details, "input", tokens, tokens.input)
     if has_received_details:
         _read_modalities(received_details, "output", tokens, tokens.output)
-    tokens.clamp()
 
 
 def _has_anthropic_names(usage: Json) -> bool:
@@ -111,12 +112,13 @@ def _add_what_was_left_out(tokens: Tokens, gap: int) -> None:
         tokens.output += gap
     elif tokens.reasoning > _TOKENIZER_MARGIN * tokens.output:
         tokens.output += tokens.reasoning
+    tokens.clamp()
 
 
 def _read_modalities(details: Json, side: str, tokens: Tokens, most: int) -> None:
     for modality in _MODALITIES:
-        if amount := details.get(f"{modality}_tokens"):
-            tokens.add_units(f"{side}_{modality}_tokens", min(as_count(amount) or 0, most))
+        if amount := details.get(modality):
+            tokens.add_units(f"{side}_{modality}", min(as_count(amount) or 0, most))
 
 
 def read_options(request: Request, output_format: object) -> None:
