@@ -160,11 +160,11 @@ def chaos(threads, tasks, seed):
     print(
         f"{threads} threads, {tasks:,} tasks, {len(forks)} forks: {bill.requests:,} requests were billed"
         f" ${bill.usd:.2f}, and we counted ${run.usage.total_cost_usd:.2f} of ${limit:.2f}."
-        f" Holds left: {len(ledger._open_holds)}."
+        f" Holds left: {len(ledger._open_entries)}."
     )
     assert run.stopped is not None, "the load never reached the limit"
     assert bill.usd <= run.usage.total_cost_usd + 1e-6 <= limit + 2e-6
-    assert not ledger._open_holds
+    assert not ledger._open_entries
     assert not any(forks)
 
 

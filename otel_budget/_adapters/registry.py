@@ -1,4 +1,4 @@
-"""Hooks each provider SDK when it is imported, so that we import none ourselves."""
+"""Hooks each HTTP library and provider SDK when the program imports it, so that we import none ourselves."""
 
 from __future__ import annotations
 
@@ -17,29 +17,43 @@ from otel_budget._util.faults import log
 
 @dataclass(frozen=True)
 class Sdk:
+    """A package that model calls go through."""
+
     name: str  # as in `skip_sdks`
     module: str  # whose import triggers the hook
-    hook: str  # the module here whose `install(module)` does it
+    hook: str | None  # the module in this package whose `install(module)` does it
+    is_essential: bool = False  # without the hook, its calls would pass uncounted
+
+    @property
+    def calls_models(self) -> bool:
+        """Whether importing it is a sign that the program will call a model."""
+        return self.hook is None or not self.hook.startswith(("http.", "sdks.bedrock"))
 
 
 SDKS = (
-    Sdk("openai", "openai", "stainless"),
-    Sdk("anthropic", "anthropic", "stainless"),
-    Sdk("groq", "groq", "stainless"),
-    Sdk("cerebras", "cerebras.cloud.sdk", "stainless"),
-    Sdk("together", "together", "stainless"),
-    Sdk("google-genai", "google.genai", "google"),
-    Sdk("google-genai", "google.genai._gaos.basesdk", "google_interactions"),  # loaded late, and slowly
-    Sdk("google-genai", "google.genai._interactions._base_client", "google_interactions"),
-    Sdk("botocore", "botocore.client", "bedrock"),
-    Sdk("aiobotocore", "aiobotocore.client", "bedrock"),
-    Sdk("mistralai", "mistralai.client.basesdk", "mistral"),
-    Sdk("mistralai", "mistralai.azure.client.basesdk", "mistral"),
-    Sdk("mistralai", "mistralai.gcp.client.basesdk", "mistral"),
-    Sdk("mistralai", "mistralai.basesdk", "mistral"),
-    Sdk("cohere", "cohere", "cohere"),
-    Sdk("ollama", "ollama", "ollama"),
-    Sdk("litellm", "litellm", "litellm"),
+    Sdk("httpx", "httpx", "http.httpx", is_essential=True),
+    Sdk("httpx2", "httpx2", "http.httpx", is_essential=True),
+    Sdk("urllib3", "urllib3", "http.urllib3", is_essential=True),
+    Sdk("aiohttp", "aiohttp", "http.aiohttp", is_essential=True),
+    Sdk("urllib", "urllib.request", "http.urllib", is_essential=True),
+    Sdk("openai", "openai", "sdks.stainless"),
+    Sdk("anthropic", "anthropic", "sdks.stainless"),
+    Sdk("groq", "groq", "sdks.stainless"),
+    Sdk("cerebras", "cerebras.cloud.sdk", "sdks.stainless"),
+    Sdk("together", "together", "sdks.stainless"),
+    Sdk("google-genai", "google.genai", "sdks.google"),
+    Sdk("google-genai", "google.genai._gaos.basesdk", "sdks.google"),  # loaded late, and slowly
+    Sdk("google-genai", "google.genai._interactions._base_client", "sdks.google"),
+    Sdk("botocore", "botocore.client", "sdks.bedrock", is_essential=True),
+    Sdk("botocore", "botocore.auth", "http.signatures"),
+    Sdk("aiobotocore", "aiobotocore.client", "sdks.bedrock", is_essential=True),
+    Sdk("mistralai", "mistralai.client.basesdk", "sdks.retrying"),
+    Sdk("mistralai", "mistralai.azure.client.basesdk", "sdks.retrying"),
+    Sdk("mistralai", "mistralai.gcp.client.basesdk", "sdks.retrying"),
+    Sdk("mistralai", "mistralai.basesdk", "sdks.retrying"),
+    Sdk("cohere", "cohere.core.http_client", "sdks.retrying"),
+    Sdk("ollama", "ollama", None),
+    Sdk("litellm", "litellm", "sdks.litellm", is_essential=True),
 )
 
 outcomes: dict[str, str | None] = {}  # for each SDK seen: None if it is hooked, or else why not
@@ -90,11 +104,15 @@ def _hook(sdk: Sdk) -> None:
     _tried.add(sdk)
     try:
         importlib.import_module(sdk.module)  # waits, should another thread be half-way through importing it
-        importlib.import_module(f"{__package__}.sdks.{sdk.hook}").install(sdk.module)
+        if sdk.hook is not None:
+            importlib.import_module(f"{__package__}.{sdk.hook}").install(sdk.module)
     except Exception as error:
-        outcomes[sdk.name] = f"{type(error).__name__}: {error}"
-        log.error("Calls through %s are not traced or limited: it could not be hooked (%s).", sdk.name, error)
-    else:
-        outcomes.setdefault(sdk.name, None)
-        if sdk.hook != "bedrock":  # most apps that import botocore call no model, so that hook waits for a client
-            catalog.snapshot()  # slow, so better now than in the first call, which may be on an event loop
+        if sdk.is_essential:
+            outcomes[sdk.name] = f"{type(error).__name__}: {error}"
+            log.error("Calls through %s are not traced or limited: it could not be hooked (%s).", sdk.name, error)
+            return
+        message = "This release of %s is new to otel-budget (%s). Limits bind, but it may wrap or retry their errors."
+        log.warning(message, sdk.name, error)
+    outcomes.setdefault(sdk.name, None)
+    if sdk.calls_models:
+        catalog.snapshot()  # slow, so better now than in the first call, which may be on an event loop

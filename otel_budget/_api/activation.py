@@ -11,9 +11,9 @@ from otel_budget._adapters.registry import hook_sdks, stop_hooking
 from otel_budget._adapters.threads import carry_into_threads
 from otel_budget._adapters.tracers.processor import JoinedProcessor
 from otel_budget._calls import profiles, traces
-from otel_budget._calls.deferred import jobs
+from otel_budget._calls.deferred import batches, jobs
 from otel_budget._calls.state import state
-from otel_budget._calls.streams.reader import end_open_streams
+from otel_budget._calls.streams.body import end_open_streams
 from otel_budget._util.background import after_fork
 from otel_budget._util.faults import forget_notices, log_once
 from otel_budget._util.patch import unpatch_all
@@ -57,6 +57,7 @@ def deactivate() -> None:
         _active = False
         unhook()
         jobs.forget()
+        batches.forget()
         flush_quotas(_EXIT_SECONDS)
         state.providers.close()
         state.forget()
@@ -80,6 +81,7 @@ def flush_quotas(timeout: float) -> bool:
 def _at_exit(only_private: bool = True) -> None:
     """The app's providers have exit handlers of their own, except where no `atexit` runs."""
     end_open_streams()
+    jobs.conclude_pending()
     if not flush_quotas(_EXIT_SECONDS):
         log_once("unsettled", "The quota store is down at exit. Calls that it holds will be charged their worst case.")
     state.providers.flush(_EXIT_SECONDS, only_private=only_private)

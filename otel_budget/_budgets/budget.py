@@ -2,116 +2,24 @@
 
 from __future__ import annotations
 
-import asyncio
-import sys
-import time
 from collections import deque
-from dataclasses import dataclass
+from collections.abc import Iterable
 from datetime import datetime
 from typing import Any
 
+from otel_budget._budgets.hold import UNLIMITED, Demand, Hold
 from otel_budget._budgets.wait_queue import WaitQueue
 from otel_budget._config.limits import Limits
 from otel_budget._errors import ErrorAgent
 from otel_budget._usage import Remaining, Usage
 from otel_budget._util.money import to_usd
-from otel_budget._util.sync import running_loop
+from otel_budget._util.sync import current_worker
 
-UNLIMITED = sys.maxsize
-_IDLE_SECONDS, _STUCK_SECONDS = 1.0, 3.0
-
-
-@dataclass(slots=True)
-class Demand:
-    """The most that a call can use."""
-
-    model: str = ""
-    turns: int = 1
-    input_tokens: int = 0
-    input_cost: int = 0  # nanodollars, with fees
-    output: int = 0  # tokens in each choice
-    output_rate: int = 0  # picodollars for one token in every choice
-    choices: int = 1
-    least_output: int = 0  # of a useful answer; the same as `output` when the request cannot be lowered
-    lowered_at_most: int = UNLIMITED  # what the model is sure to accept
-    stated: bool = True  # `output` is the user's maximum, not the model's
-    stream: bool = False
-    rough: bool = False  # the input is a cheap, high bound
-    impatient: bool = False  # it has waited a while
-
-    def cost(self, output: int) -> int:
-        return self.input_cost - (-output * self.output_rate // 1000)
-
-    def tokens(self, output: int) -> int:
-        return self.input_tokens + output * self.choices
-
-
-class Activity:
-    """Whether anyone is reading a stream. Its reader only sets plain fields, as it does so for every chunk."""
-
-    def __init__(self, reader: int) -> None:
-        self.reader = reader
-        self.reading = self.watched = False
-        self.position = self.ticks = self._position = 0
-        self._since = time.monotonic()
-
-    def idle(self) -> bool:
-        now = time.monotonic()
-        if self.reading or self.position + self.ticks != self._position:
-            self._position, self._since = self.position + self.ticks, now
-        return now - self._since >= _IDLE_SECONDS
-
-
-class Hold:
-    """What one call in flight has set aside on its budgets."""
-
-    activity: Activity | None = None
-    loop: asyncio.AbstractEventLoop | None = None
-    _pinged_at: float | None = None
-    tight_setting = "max_cost"
-    squeezed = False  # other calls held part of the tight budget
-
-    def __init__(self, budgets: tuple[Budget, ...], demand: Demand, output: int, tight: Budget | None) -> None:
-        self.budgets = budgets
-        self.output = output
-        self.cost = demand.cost(output)
-        self.tokens = demand.tokens(output)
-        self.input_cost, self.input_tokens = demand.input_cost, demand.input_tokens
-        self.turns = demand.turns
-        self.tight = tight  # the budget that lowered the output, if one did
-        if tight is not None:
-            self.squeezed = bool(tight.held_cost or tight.held_tokens)
-            if tight.room_for_tokens(demand, True) < tight.room_for_cost(demand, True):
-                self.tight_setting = "max_total_tokens"
-        self.open = True
-
-    def worth_waiting_for(self, worker: int | None) -> bool:
-        """False for a stream that nobody reads, or whose reader is `worker`, who would be waiting for itself."""
-        activity = self.activity
-        if activity is not None:
-            activity.watched = True
-            if activity.reader == worker or activity.idle():
-                return False
-        return not self._loop_is_stuck()
-
-    def _loop_is_stuck(self) -> bool:
-        """The call's event loop may be blocked on the very thread that would wait for the call."""
-        if self.loop is None or self.loop is running_loop():
-            return False
-        if not self.loop.is_running():
-            return True
-        now, pinged_at = time.monotonic(), self._pinged_at
-        if pinged_at is None:
-            self._pinged_at = pinged_at = now
-            try:
-                self.loop.call_soon_threadsafe(setattr, self, "_pinged_at", None)
-            except RuntimeError:  # closed
-                return True
-        return now - pinged_at >= _STUCK_SECONDS
+NOTHING_HELD = 0, 0
 
 
 class Budget:
-    """Only `ledger` changes one, under its lock."""
+    """The limits and running totals of one run, trace, process or quota account. Only `ledger` changes one."""
 
     # Most budgets never need these, and there is one budget for every trace.
     quota_key: str | None = None
@@ -129,26 +37,33 @@ class Budget:
     raised = False  # an error has told the program about `stopped`
     span: Any = None  # an open run's, for events
     unpriced_calls = 0
-    _line: WaitQueue | None = None
+    last_worker: int | None = None  # the thread or task that opened the budget, or made the latest call on it
+    _queue: WaitQueue | None = None
 
     def __init__(self, kind: str, name: str | None, limits: Limits) -> None:
         self.kind, self.name, self.limits = kind, name, limits
         self.cost = self.input_tokens = self.output_tokens = self.turns = 0
         self.held_cost = self.held_tokens = 0
         self.holds: set[Hold] = set()
+        if kind == "run":
+            self.last_worker = current_worker()
 
     @property
-    def line(self) -> WaitQueue:
-        line: WaitQueue = self._line or vars(self).setdefault("_line", WaitQueue())
-        return line
+    def queue(self) -> WaitQueue | None:
+        """The calls that wait for room, if any call has waited."""
+        return self._queue
+
+    def open_queue(self) -> WaitQueue:
+        queue: WaitQueue = self._queue or vars(self).setdefault("_queue", WaitQueue())
+        return queue
 
     @property
     def tokens(self) -> int:
         return self.input_tokens + self.output_tokens
 
     def wake(self) -> None:
-        if self._line is not None:
-            self._line.wake()
+        if (queue := self.queue) is not None:
+            queue.wake()
 
     def usage(self) -> Usage:
         return Usage(self.input_tokens, self.output_tokens, to_usd(self.cost), self.turns)
@@ -174,30 +89,35 @@ class Budget:
         return most
 
     def at_threshold(self) -> bool:
-        """A quick look, which may say yes just short of the first threshold."""
+        """Whether the first threshold may have been reached. It is quick, and can say yes just short of it."""
         cost, tokens, turns = self.limits.first_threshold
         return self.cost >= cost or self.input_tokens + self.output_tokens >= tokens or self.turns >= turns
 
-    def room_for_cost(self, demand: Demand, held: bool) -> int:
-        """The longest answer that the cost limit allows, or -1 if even the input is too much."""
+    def room(self, demand: Demand, held: tuple[int, int] | None = None, usable: float = 1, calls: int = 1) -> int:
+        """The longest answer that fits, or -1 if even the input is too much.
+
+        Of the `usable` fraction of what is left, the cost and tokens in `held` are taken off, and the rest is divided
+        between `calls`. By default `held` is what the calls in flight hold.
+        """
+        held_cost, held_tokens = held or (self.held_cost, self.held_tokens)
+        room = self.room_for_cost(demand, held_cost, usable, calls)
+        if (limit := self.limits.max_total_tokens) is None:
+            return room
+        spare = (_part(limit - self.tokens, usable) - held_tokens) // calls - demand.input_tokens
+        return -1 if spare < 0 or not limit else min(room, spare // demand.choices)
+
+    def room_for_cost(self, demand: Demand, held: int, usable: float = 1, calls: int = 1) -> int:
         limit = self.limits.max_cost
-        if limit is None:
+        if limit is None or (limit and not demand.input_cost and not demand.output_rate):  # a free model always fits
             return UNLIMITED
-        spare = limit - self.cost - demand.input_cost - (self.held_cost if held else 0)
+        spare = (_part(limit - self.cost, usable) - held) // calls - demand.input_cost
         if spare < 0 or not limit:
             return -1
         return spare * 1000 // demand.output_rate if demand.output_rate else UNLIMITED
 
-    def room_for_tokens(self, demand: Demand, held: bool) -> int:
-        limit = self.limits.max_total_tokens
-        if limit is None:
-            return UNLIMITED
-        spare = limit - self.tokens - demand.input_tokens - (self.held_tokens if held else 0)
-        return -1 if spare < 0 or not limit else spare // demand.choices
-
-    def room(self, demand: Demand, held: bool = True) -> int:
-        room = self.room_for_cost(demand, held)
-        return room if self.limits.max_total_tokens is None else min(room, self.room_for_tokens(demand, held))
+    def tightest_setting(self, demand: Demand) -> str:
+        by_cost = self.room_for_cost(demand, 0)
+        return "max_cost" if by_cost <= self.room(demand, NOTHING_HELD) else "max_total_tokens"
 
     def is_near(self, cost: int, tokens: int) -> bool:
         """Whether that much more would pass a limit."""
@@ -206,15 +126,21 @@ class Budget:
             most_tokens is not None and self.tokens + tokens > most_tokens
         )
 
-    def crowded(self) -> bool:
-        """Whether calls in flight hold a quarter of what is left."""
-        cost, tokens = self.limits.max_cost, self.limits.max_total_tokens
-        return (cost is not None and 4 * self.held_cost >= max(cost - self.cost, 1)) or (
-            tokens is not None and 4 * self.held_tokens >= max(tokens - self.tokens, 1)
-        )
+    def local_holds(self) -> Iterable[Hold]:
+        """The holds of this process's calls."""
+        return self.holds.copy()
 
-    def busy(self, worker: int | None) -> bool:
+    def calls_elsewhere(self) -> int:
+        """How many calls of other processes are in flight or waiting."""
+        return 0
+
+    def worth_waiting_for(self, worker: int | None) -> bool:
+        """Whether some call in flight will give room back while the thread or task `worker` waits."""
         return any(hold.worth_waiting_for(worker) for hold in self.holds)
+
+
+def _part(amount: int, fraction: float) -> int:
+    return amount if fraction == 1 else int(amount * fraction)
 
 
 def remaining(budgets: tuple[Budget, ...]) -> Remaining:

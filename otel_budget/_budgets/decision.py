@@ -1,29 +1,43 @@
-"""The one place where it is decided whether a call may go."""
+"""The one place where it is decided whether a call is sent, lowered, made to wait or refused."""
 
 from __future__ import annotations
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from otel_budget._budgets.budget import UNLIMITED, Budget, Demand
+from otel_budget._budgets.budget import NOTHING_HELD, Budget
+from otel_budget._budgets.hold import Demand
+from otel_budget._budgets.wait_queue import Waiter, WaitQueue
 
-CROWDED_OUTPUT = 32_768
-_USUAL_ANSWER, _LONG_ANSWER = 1_024, 8_192
+_USABLE = 15 / 16  # of what is left; the rest is a reserve for a call that cannot wait
+_AT_RISK = 1 / 4  # of what is left, the most that is expected to be lost to answers that their shares cut
+_PLENTY = 4  # a call need not think of others while its worst case fits this many times
+_LONG_ANSWER = 8_192
 
 
 @dataclass(slots=True)
 class Send:
+    """The call may go, with an answer of at most `output` tokens."""
+
     output: int
     tight: Budget | None = None  # the budget that lowered it
+    is_share: bool = False  # it would have got more alone
 
 
 @dataclass(slots=True)
 class Wait:
+    """The call must queue for this budget."""
+
     budget: Budget
+    for_arrivals: bool = False  # only for a moment, to see whether it is the first of many
+    queue: WaitQueue | None = None  # in place of the budget's own
 
 
 @dataclass(slots=True)
 class Refuse:
+    """The call may not go. `setting` is the limit in its way, or `busy` if the room is only held by other calls."""
+
     budget: Budget
     setting: str
     output: int = 0  # the shortest answer that would have been worth sending for
@@ -33,77 +47,112 @@ class Measure:
     """The rough bound on the input does not fit. Decide again with a careful estimate."""
 
 
-def decide(budgets: Sequence[Budget], demand: Demand, worker: int | None) -> Send | Wait | Refuse | Measure:
-    """`worker` is the task or thread that would wait, or None if it must not."""
-    send = Send(demand.output)
-    may_thin_out = not demand.stated and demand.least_output <= CROWDED_OUTPUT < demand.output
+Verdict = Send | Wait | Refuse | Measure
+
+
+def decide(budgets: Sequence[Budget], demand: Demand, worker: int | None, waiter: Waiter | None = None) -> Verdict:
+    """`worker` is the task or thread that would wait, or None if it must not. `waiter` is its place, once it has."""
+    tight: tuple[Budget, ...] = ()
     for budget in budgets:
         limits = budget.limits
         if limits.max_turns is not None and demand.turns and budget.turns + demand.turns > limits.max_turns:
             return Refuse(budget, "max_turns")
         if budget.looping_tool is not None and limits.max_repeats is not None:
             return Refuse(budget, "max_repeats")
-        if may_thin_out and budget.crowded():
-            send = Send(CROWDED_OUTPUT, budget)
-    for budget in budgets:
-        if budget.room(demand) < send.output:
-            break
-    else:
-        return _leave_room(budgets, demand, send) if demand.stream and budgets else send
-    tight = [budget for budget in budgets if budget.room(demand) < send.output]
-    return Measure() if demand.rough else _make_room(tight, demand, send.output, worker)
+        if limits.reserves:
+            queue = budget.queue
+            if budget.room(demand, None, 1, _PLENTY) < demand.output or (queue is not None and queue.waiters):
+                tight += (budget,)
+    if not tight:
+        return Send(demand.output)
+    verdict = _share(tight, demand, worker, waiter)
+    return Measure() if demand.rough and verdict != Send(demand.output) else verdict
 
 
-def _leave_room(budgets: Sequence[Budget], demand: Demand, send: Send) -> Send | Measure:
-    """A long stream that only just fits would leave nothing for calls made while it is open."""
-    tightest, room = None, UNLIMITED
-    for budget in budgets:
-        if demand.rough and budget.is_near(4 * demand.input_cost, 4 * demand.input_tokens):
-            return Measure()
-        if (its_room := budget.room(demand)) < room:
-            tightest, room = budget, its_room
-    most = room * 7 // 8
-    if most >= send.output or most < max(demand.least_output, _LONG_ANSWER):
-        return send
-    return Measure() if demand.rough else Send(min(most, max(demand.lowered_at_most, _LONG_ANSWER)), tightest)
-
-
-def _make_room(tight: list[Budget], demand: Demand, wanted: int, worker: int | None) -> Send | Wait | Refuse:
-    answers = max(((budget.answers or {}).get(demand.model, ()) for budget in tight), key=len)
-    # One long answer proves little about the next, but several do.
-    needed = min(wanted, max(demand.least_output, min(answers) if len(answers) > 1 else 0))
+def _share(tight: Sequence[Budget], demand: Demand, worker: int | None, waiter: Waiter | None) -> Verdict:
+    """For budgets that the call would take much of, or that others are waiting for."""
+    needed = _shortest_useful(tight, demand)
+    smallest = min(tight, key=lambda budget: budget.room(demand, NOTHING_HELD))
+    if smallest.room(demand, NOTHING_HELD) < needed:
+        return Refuse(smallest, smallest.tightest_setting(demand), needed)
+    alone = _alone(smallest, demand, needed)
+    floor = min(max(demand.floor, needed), alone)
+    send = Send(alone, smallest)
     for budget in tight:
-        if budget.room(demand, held=False) < needed:
-            return _refuse(budget, demand, needed, held=False)
-    tightest = min(tight, key=lambda budget: budget.room(demand))
-    room = tightest.room(demand)
-    if worker is not None:
-        # Rather than refuse, wait even for the caller's own stream: another thread may be about to read it.
-        for budget in tight:
-            # Under steady traffic the holds never all end, so in time a call makes do with most of what it could get.
-            if demand.impatient and room >= needed and 4 * room >= 3 * min(wanted, budget.room(demand, held=False)):
-                continue
-            if budget.busy(worker if room >= needed else None):
+        queue = budget.queue
+        if worker is not None and queue is not None and not queue.has_turn(waiter):
+            return Wait(budget)
+        if worker is not None and waiter is None and floor < alone and budget.last_worker != worker:
+            return Wait(budget, for_arrivals=True)
+        output = _offer(budget, demand, floor, alone, waiter)
+        if output is None:
+            if worker is not None and budget.worth_waiting_for(worker):
                 return Wait(budget)
-    if room < needed:
-        return _refuse(tightest, demand, needed, held=True)
-    if demand.stream:  # leave room for calls made while it is open, unless that would cut the usual answer
-        room = min(room, max(room // 2, needed, _USUAL_ANSWER, max(answers, default=0) * 5 // 4))
-    return Send(min(room, max(demand.lowered_at_most, needed)), tightest)
+            output = min(budget.room(demand), alone)
+            if output < needed:
+                return Refuse(budget, "busy", needed)
+        if output < send.output:
+            send = Send(output, budget, is_share=True)
+    if send.output >= demand.output:
+        return Send(demand.output)
+    send.output = min(send.output, max(demand.lowered_at_most, needed))
+    return send
 
 
-def _refuse(budget: Budget, demand: Demand, output: int, held: bool) -> Refuse:
-    return Refuse(budget, "max_cost" if budget.room_for_cost(demand, held) < output else "max_total_tokens", output)
+def _shortest_useful(budgets: Sequence[Budget], demand: Demand) -> int:
+    answers = max(((budget.answers or {}).get(demand.model, ()) for budget in budgets), key=len)
+    # One long answer proves little about the next, but several do.
+    return min(demand.output, max(demand.least_output, min(answers) if len(answers) > 1 else 0))
 
 
-def would_refuse(budget: Budget, demand: Demand) -> Refuse | Measure | None:
-    """For a dry run, where calls in flight hold nothing back."""
+def _alone(budget: Budget, demand: Demand, needed: int) -> int:
+    """The longest answer that the call could get with no other call in flight."""
+    room = budget.room(demand, NOTHING_HELD)
+    if room >= demand.output:
+        return demand.output
+    with_reserve = budget.room(demand, NOTHING_HELD, _USABLE)
+    # In a budget that is nearly spent, the answer matters more than the reserve.
+    most = room if with_reserve < max(needed, _LONG_ANSWER) else with_reserve
+    return min(most, max(demand.lowered_at_most, needed))
+
+
+def _offer(budget: Budget, demand: Demand, floor: int, alone: int, waiter: Waiter | None) -> int | None:
+    """The call's equal share of one budget, raised to its floor. None if that much is not free now."""
+    queue = budget.queue
+    calls = 1 + budget.calls_elsewhere()
+    if queue is not None:
+        calls += len(queue.waiters) - (waiter is not None and waiter.queue is queue)
+        calls += time.monotonic() < queue.busy_until
+    in_use = bool(budget.held_cost or budget.held_tokens)
+    if budget.room(demand, None, 1, calls) >= alone:
+        return alone
+    output = min(max(budget.room(demand, None, _USABLE, calls + in_use), floor), alone)
+    if demand.cut_risk > _AT_RISK and output < alone:
+        discardable = [hold for hold in budget.local_holds() if hold.may_be_discarded]
+        held = sum(hold.cost for hold in discardable), sum(hold.tokens for hold in discardable)
+        allowance = _AT_RISK / demand.cut_risk
+        if budget.room(demand, held, allowance) >= floor:
+            output = min(output, max(budget.room(demand, held, allowance, calls), floor))
+        else:  # it can only go with all the room that there is, so that nothing is thrown away
+            output = alone
+    return output if budget.room(demand, None, _USABLE if in_use else 1) >= output else None
+
+
+def predict(budget: Budget, demand: Demand) -> Verdict:
+    """What enforcement would do, for a dry run. Holds are never lowered there, so this goes by their number."""
     verdict = decide([budget], demand, None)
-    if isinstance(verdict, Refuse) and verdict.setting in ("max_turns", "max_repeats"):
+    if isinstance(verdict, Refuse) and verdict.setting != "busy":
         return verdict
-    if budget.room(demand, held=False) >= demand.least_output:
-        return None
-    return Measure() if demand.rough else _refuse(budget, demand, demand.least_output, held=False)
+    calls = len(list(budget.local_holds())) + budget.calls_elsewhere() + 1
+    if budget.room(demand, NOTHING_HELD, 1, calls) >= demand.output:
+        return Send(demand.output)
+    if demand.rough:
+        return Measure()
+    alone = _alone(budget, demand, demand.least_output)
+    share = budget.room(demand, NOTHING_HELD, _USABLE, calls)
+    if calls > 1 and share < min(max(demand.floor, demand.least_output), alone):
+        return Wait(budget)
+    return Send(alone, budget) if calls == 1 else Send(min(share, alone), budget, is_share=True)
 
 
 def used_up(budget: Budget, *, passed: bool) -> str | None:

@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Sequence
 
-from otel_budget._budgets.budget import Budget, Demand, Hold
-from otel_budget._budgets.decision import Measure, Refuse, Send, Wait, decide
+from otel_budget._budgets.budget import Budget
+from otel_budget._budgets.decision import Send, Verdict, decide
+from otel_budget._budgets.hold import Demand, Hold
+from otel_budget._budgets.wait_queue import Waiter
 from otel_budget._usage import Charge
 from otel_budget._util.background import after_fork, fork_safe_lock
 
@@ -15,44 +17,64 @@ LOCK = fork_safe_lock()
 _ANSWERS_KEPT = 8
 _MOST_MODELS = 1000
 _MOST_REPEATS = 100_000
-_open_holds: set[Hold] = set()
+_open_entries: set[Entry] = set()
+
+
+class Entry:
+    """One call's entry in the ledger: the budgets that it counts against, and what it holds on them now.
+
+    The caller keeps it from the start, so whatever interrupts the call, `settle` can find the hold.
+    """
+
+    hold: Hold | None = None
+    tight: Budget | None = None  # the budget that lowered the call's answer, if one did
+
+    def __init__(self, budgets: tuple[Budget, ...]) -> None:
+        self.budgets = budgets
 
 
 def reserve(
-    budgets: tuple[Budget, ...], enforced: Sequence[Budget], demand: Demand, worker: int | None
-) -> Hold | Wait | Refuse | Measure:
+    entry: Entry, enforced: Sequence[Budget], demand: Demand, worker: int | None = None, waiter: Waiter | None = None
+) -> Verdict:
     """Decide by the `enforced` budgets, and if the call may go, count its turn and hold its worst case."""
     with LOCK:
-        verdict = decide(enforced, demand, worker) if enforced else Send(demand.output)
+        verdict = decide(enforced, demand, worker, waiter) if enforced else Send(demand.output)
         if not isinstance(verdict, Send):
             return verdict
-        hold = Hold(budgets, demand, verdict.output, verdict.tight)
-        _open_holds.add(hold)
-        for budget in budgets:
+        hold = Hold(demand, verdict.output)
+        if verdict.is_share:
+            hold.is_share, hold.may_be_discarded = True, demand.cut_risk > 0
+        entry.hold, entry.tight = hold, verdict.tight
+        _open_entries.add(entry)
+        for budget in entry.budgets:
             budget.turns += hold.turns
             if budget.limits.reserves:
-                budget.holds.add(hold)
+                budget.last_worker = worker
                 budget.held_cost += hold.cost
                 budget.held_tokens += hold.tokens
-        return hold
+                budget.holds.add(hold)
+        return verdict
 
 
-def settle(hold: Hold, charges: Sequence[Charge], *, sent: bool = True, answer: tuple[str, int] | None = None) -> bool:
-    """Replace the hold by the real charges. Returns False if it was settled before.
+def settle(
+    entry: Entry, charges: Sequence[Charge], *, sent: bool = True, answer: tuple[str, int] | None = None
+) -> bool:
+    """Replace the hold by the real charges. Returns False if there is no open hold.
 
     `answer` is the requested model and the length of its answer, when that says something about the next one.
     """
     with LOCK:
-        if not hold.open:
+        hold = entry.hold
+        if hold is None or not hold.open:
             return False
-        _release(hold)
-        for budget in hold.budgets:
+        for budget in entry.budgets:
             if not sent:
                 budget.turns -= hold.turns
             _add(budget, charges, hold.turns)
             if answer is not None and budget.limits.reserves:
                 note_answer(budget, *answer)
-    for budget in hold.budgets:
+        _release(entry, hold)
+    for budget in entry.budgets:
         budget.wake()
     return True
 
@@ -63,6 +85,13 @@ def note_answer(budget: Budget, model: str, length: int) -> None:
     if model not in budget.answers:
         budget.answers[model] = deque(maxlen=_ANSWERS_KEPT)
     budget.answers[model].append(length)
+
+
+def mark_announced(budget: Budget, fraction: float) -> float:
+    """Returns the highest threshold that had been announced before."""
+    with LOCK:
+        before, budget.announced = budget.announced, max(fraction, budget.announced)
+        return before
 
 
 def count_repeats(budget: Budget, asked: Sequence[tuple[str, bytes]]) -> str | None:
@@ -78,14 +107,15 @@ def count_repeats(budget: Budget, asked: Sequence[tuple[str, bytes]]) -> str | N
         return None
 
 
-def _release(hold: Hold) -> None:
-    hold.open, hold.activity = False, None
-    _open_holds.discard(hold)
-    for budget in hold.budgets:
+def _release(entry: Entry, hold: Hold) -> None:
+    for budget in entry.budgets:
         if hold in budget.holds:
-            budget.holds.remove(hold)
+            # Python raises an interrupt only at a call or a loop's end, so none can come between these three steps.
             budget.held_cost -= hold.cost
             budget.held_tokens -= hold.tokens
+            budget.holds.remove(hold)
+    hold.open, hold.reply = False, None
+    _open_entries.discard(entry)
 
 
 def _add(budget: Budget, charges: Sequence[Charge], turns: int) -> None:
@@ -108,10 +138,12 @@ def _add(budget: Budget, charges: Sequence[Charge], turns: int) -> None:
 
 def _forget_parent_holds() -> None:
     """The parent's calls never end in a forked child."""
-    for hold in list(_open_holds):
-        _release(hold)
-        for budget in hold.budgets:
-            budget.line.waiters.clear()
+    for entry in list(_open_entries):
+        if entry.hold is not None:
+            _release(entry, entry.hold)
+        for budget in entry.budgets:
+            if budget.queue is not None:
+                budget.queue.waiters.clear()
 
 
 after_fork(_forget_parent_holds)

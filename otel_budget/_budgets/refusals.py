@@ -32,11 +32,14 @@ def describe(budget: Budget) -> str:
     return "the program's run" if budget.untraced else f"the {budget.kind}"
 
 
-def limit_error(budget: Budget, setting: str, what: str, *, cost: int = 0, tokens: int = 0) -> ErrorAgent:
-    """`what` says what happened, and `cost` and `tokens` what was needed."""
+def limit_error(
+    budget: Budget, setting: str, what: str, *, cost: int = 0, tokens: int = 0, note: str = ""
+) -> ErrorAgent:
+    """`what` says what happened, `cost` and `tokens` what was needed, and `note` why that much."""
     limits, who = budget.limits, describe(budget)
     where = "" if budget.kind in ("run", "quota") else " in instrument()"
-    advice = f" Raise {'max_process_cost' if budget.kind == 'process' else setting}{where} to allow more."
+    name = "max_process_cost" if budget.kind == "process" else setting
+    advice = f" {note} Raise {name}{where} to allow more." if note else f" Raise {name}{where} to allow more."
     if setting == "max_turns":
         text = f"{what}: {who} has used {budget.turns} of its {limits.max_turns} turns.{advice}"
         turn = budget.turns + (budget.turns <= (limits.max_turns or 0))
@@ -67,12 +70,26 @@ def unpriced_error(budget: Budget, model: str) -> ErrorUnpriced:
     return _error(ErrorUnpriced, budget, text, model=model)
 
 
-def busy_error(budget: Budget, model: str, seconds: float) -> ErrorBusy:
-    text = (
-        f"Refused a call to {model}: calls in flight have held {describe(budget)} for {seconds:g} s with no progress."
-        " Try again, raise max_wait, or set max_output_tokens so that each call holds less."
+def unmeasured_error(budget: Budget, why: str) -> ErrorUnpriced:
+    text = f"Refused a batch, since the limit of {describe(budget)} cannot bind: {why}"
+    return ErrorUnpriced(text, usage=budget.usage(), budget=budget.kind, model="batch", **_quota_fields(budget))
+
+
+def busy_error(budget: Budget, what: str, advice: str) -> ErrorBusy:
+    """For a call that fits in what is left, but not beside the calls in flight."""
+    held = format_usd(to_usd(budget.held_cost))
+    if budget.limits.max_cost is None:
+        held = f"{budget.held_tokens:,} tokens"
+    holding = f" Other calls hold {held} of {describe(budget)}, which is not spent yet."
+    text = f"{what}.{holding if budget.held_cost or budget.held_tokens else ''} {advice}"
+    return ErrorBusy(text, usage=budget.usage(), budget=budget.kind, **_quota_fields(budget))
+
+
+def fault_error(model: str, fault: Exception) -> ErrorAgent:
+    return ErrorAgent(
+        f"Refused a call{model and ' to '}{model}: otel-budget failed with {type(fault).__name__} while checking it,"
+        " and under a limit no call goes out unchecked. Please report this as a bug."
     )
-    return _error(ErrorBusy, budget, text)
 
 
 def forked_error(budget: Budget, model: str) -> ErrorAgent:
@@ -88,9 +105,13 @@ def _details(reserved: object, needed: object) -> str:
     return held + (f", and this one needs {needed}." if needed else ".")
 
 
+def _quota_fields(budget: Budget) -> dict[str, Any]:
+    is_quota = budget.kind == "quota"
+    return {"quota": budget.name, "key": budget.quota_key, "resets_at": budget.resets_at} if is_quota else {}
+
+
 def _error(kind: type[E], budget: Budget, text: str, **fields: Any) -> E:
-    if budget.kind == "quota":
-        fields.update(quota=budget.name, key=budget.quota_key, resets_at=budget.resets_at)
-        if budget.resets_at is not None:
-            text += f" It resets at {budget.resets_at.isoformat(sep=' ', timespec='minutes')}."
-    return kind(text + _UNTRACED * budget.untraced, usage=budget.usage(), budget=budget.kind, **fields)
+    if budget.resets_at is not None:
+        text += f" It resets at {budget.resets_at.isoformat(sep=' ', timespec='minutes')}."
+    text += _UNTRACED * budget.untraced
+    return kind(text, usage=budget.usage(), budget=budget.kind, **fields, **_quota_fields(budget))

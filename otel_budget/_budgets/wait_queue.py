@@ -4,66 +4,95 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import itertools
 import threading
-from collections import deque
+import time
+from bisect import insort
 
 from otel_budget._util.sync import running_loop
 
-_FIRST_LOOKS_EVERY = 0.1  # for what nobody announces: a stream gone idle, or room made by another process
-_OTHERS_LOOK_EVERY = 2.0  # in case the first waiter's event loop is stuck
+STUCK_SECONDS = 3.0  # an event loop that does not answer for this long is taken to be blocked
+
+_FIRST_LOOKS_EVERY = 0.1  # for what nobody announces: a stream that its owner has left, or room in another process
+_OTHERS_LOOK_EVERY = 2.0  # in case the first waiter's event loop is blocked
+
+_tickets = itertools.count()
 
 
 class WaitQueue:
-    """Only the first waiter is woken, and it wakes the next as it leaves, so a settle costs the same for any crowd.
+    """Waiting calls, in the order of their arrival.
 
-    Takes no lock: each step is one atomic deque call.
+    Only the first is woken, and it wakes the next as it leaves, so a settle costs the same for any number of waiters.
+    There is no lock, since a finalizer may leave the queue: each step is one atomic operation on a list.
     """
 
-    __slots__ = ("__weakref__", "waiters")
+    __slots__ = ("__weakref__", "busy_until", "waiters")
 
     def __init__(self) -> None:
-        self.waiters: deque[Waiter] = deque()
+        self.waiters: list[tuple[int, Waiter]] = []
+        self.busy_until = 0.0  # a call had to wait, so until then more are expected
 
     def first(self) -> Waiter | None:
-        try:
-            return self.waiters[0]
-        except IndexError:
-            return None
+        """A waiter whose event loop is blocked loses its turn for as long as that lasts."""
+        overdue = time.monotonic() - STUCK_SECONDS
+        return next((waiter for _, waiter in self.waiters if waiter.due > overdue), None)
+
+    def has_turn(self, waiter: Waiter | None) -> bool:
+        """Whether nobody who arrived earlier is still waiting. A call that has only just arrived passes None."""
+        first = self.first() if self.waiters else None
+        return first is None or (waiter is not None and waiter.ticket <= first.ticket)
 
     def wake(self) -> None:
-        if (waiter := self.first()) is not None:
+        if self.waiters and (waiter := self.first()) is not None:
             waiter.wake()
 
 
 class Waiter:
-    """One call's place in a line."""
+    """One waiting call. It keeps its ticket when it moves to another budget's queue."""
+
+    queue: WaitQueue | None = None
 
     def __init__(self, is_async: bool) -> None:
+        self.ticket = next(_tickets)
+        self.due = time.monotonic()  # when it will look again at the latest
         self._is_async = is_async
         self._loop = running_loop() if is_async else None
         self._event = asyncio.Event() if self._loop else threading.Event()
-        self._line: WaitQueue | None = None
 
-    async def wait_in(self, line: WaitQueue, most: float) -> None:
-        """Return when it is worth deciding again."""
-        if line is not self._line:
+    def join(self, queue: WaitQueue) -> None:
+        if queue is not self.queue:
             self.leave()
-            self._line = line
-            line.waiters.append(self)
-            if line.first() is self:
-                return  # room may have appeared before there was anyone to wake
-        seconds = min(most, _FIRST_LOOKS_EVERY if line.first() is self else _OTHERS_LOOK_EVERY)
+            self.queue = queue
+            insort(queue.waiters, (self.ticket, self))
+
+    async def wait_in(self, queue: WaitQueue, most: float) -> None:
+        """Return when it is worth deciding again, and after `most` seconds at the latest."""
+        is_new = queue is not self.queue
+        self.join(queue)
+        is_first = queue.has_turn(self)
+        if is_new and is_first:
+            return  # room may have appeared before there was anyone to wake
+        seconds = min(most, _FIRST_LOOKS_EVERY if is_first else _OTHERS_LOOK_EVERY)
+        self.due = time.monotonic() + seconds
         if isinstance(self._event, asyncio.Event):
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(seconds):
                     await self._event.wait()
         elif self._is_async:
-            import anyio  # the SDKs also run on trio, and bring this with them
-
-            await anyio.sleep(min(seconds, _FIRST_LOOKS_EVERY))
+            await self.sleep(min(seconds, _FIRST_LOOKS_EVERY))
         else:
             self._event.wait(seconds)
         self._event.clear()
+
+    async def sleep(self, seconds: float) -> None:
+        if self._loop is not None:
+            await asyncio.sleep(seconds)
+        elif self._is_async:
+            import anyio  # the SDKs also run on trio, and bring this with them
+
+            await anyio.sleep(seconds)
+        else:
+            time.sleep(seconds)
 
     def wake(self) -> None:
         if self._loop is None:
@@ -75,9 +104,8 @@ class Waiter:
                 self.leave()
 
     def leave(self) -> None:
-        line, self._line = self._line, None
-        if line is not None:
-            was_first = line.first() is self
-            line.waiters.remove(self)
-            if was_first:
-                line.wake()
+        if (queue := self.queue) is not None:
+            with contextlib.suppress(ValueError):
+                queue.waiters.remove((self.ticket, self))
+            self.queue = None
+            queue.wake()

@@ -9,7 +9,8 @@ from typing import Any
 from opentelemetry.trace import Span, StatusCode, set_span_in_context
 
 from otel_budget._budgets import ledger
-from otel_budget._budgets.budget import Budget, Demand, Hold
+from otel_budget._budgets.budget import Budget
+from otel_budget._budgets.hold import Demand
 from otel_budget._budgets.quotas.reservation import QuotaReservation, bounded
 from otel_budget._calls import thresholds
 from otel_budget._calls.scope import Scope
@@ -40,7 +41,7 @@ def has_cost_limit(budgets: Sequence[Budget], reservations: Sequence[QuotaReserv
 
 def settle(
     scope: Scope,
-    hold: Hold,
+    entry: ledger.Entry,
     reservations: Sequence[QuotaReservation],
     charges: Sequence[Charge],
     provider: str,
@@ -49,7 +50,9 @@ def settle(
     answer: tuple[str, int] | None = None,
     tools: Sequence[str] = (),
 ) -> None:
-    if not ledger.settle(hold, charges, answer=answer):
+    """Replace a call's hold by its charges, in its budgets and quotas, and tell everyone who follows them."""
+    hold = entry.hold
+    if hold is None or not ledger.settle(entry, charges, answer=answer):
         return
     if reservations:
         cost = tokens = 0
@@ -66,7 +69,7 @@ def settle(
         observer.charged(charges)
     for listener in scope.listeners:
         listener(charges, tools, hold.turns)
-    for budget in hold.budgets:
+    for budget in entry.budgets:
         if budget.at_threshold():
             thresholds.announce(budget, span)
 
@@ -81,9 +84,9 @@ def charge_afterwards(
     tools: Sequence[str] = (),
 ) -> None:
     """For usage that was never held, and so cannot be refused."""
-    hold = ledger.reserve((*scope.budgets, state.process), (), Demand(turns=turns), None)
-    assert isinstance(hold, Hold)
-    settle(scope, hold, reservations, charges, provider, span, tools=tools)
+    entry = ledger.Entry((*scope.budgets, state.process))
+    ledger.reserve(entry, (), Demand(turns=turns))
+    settle(scope, entry, reservations, charges, provider, span, tools=tools)
 
 
 def run_labels(metrics: Metrics, scope: Scope) -> Labels:

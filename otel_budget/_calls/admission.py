@@ -2,101 +2,138 @@
 
 from __future__ import annotations
 
-import logging
-import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cached_property
 from threading import get_ident
 
 from opentelemetry.trace import Span
 
 from otel_budget._budgets import ledger, refusals
-from otel_budget._budgets.budget import Budget, Demand, Hold
-from otel_budget._budgets.decision import CROWDED_OUTPUT, Measure, Refuse, Wait, would_refuse
+from otel_budget._budgets.budget import Budget
+from otel_budget._budgets.decision import Measure, Refuse, Send, Wait, decide
+from otel_budget._budgets.hold import UNLIMITED, Demand, Hold
 from otel_budget._budgets.quotas.reservation import QuotaReservation
-from otel_budget._budgets.wait_queue import Waiter, WaitQueue
-from otel_budget._calls import accounting
+from otel_budget._budgets.wait_queue import Waiter
+from otel_budget._calls import accounting, stops, thresholds
+from otel_budget._calls.dry_run import Prediction
 from otel_budget._calls.scope import Scope
-from otel_budget._calls.sizing import Sizing
+from otel_budget._calls.sizing import Sizing, UnknownSize
 from otel_budget._calls.state import state
-from otel_budget._calls.thresholds import past_cost_threshold
+from otel_budget._calls.waiting import Waiting
 from otel_budget._errors import ErrorAgent
-from otel_budget._formats.api import Api, Request
-from otel_budget._formats.endpoint import Endpoint
-from otel_budget._formats.fields import Json
+from otel_budget._formats.defaults import default_maximum
+from otel_budget._formats.fields import NOTHING, Json, merged
 from otel_budget._prices.rates import Rates
 from otel_budget._util.background import garbage
-from otel_budget._util.faults import log_once
 from otel_budget._util.sync import current_worker, running_loop
 
 _TOO_SHORT = 1_024  # with a cheaper model at hand, an answer held to less than this does not fit
-_PATIENCE_SECONDS = 1.0
-
-Obstacle = tuple[Budget, WaitQueue]
 
 
-class Admission:
-    hold: Hold | None = None
+class Admission(ledger.Entry):
+    """Takes one call through the ledger and the quota stores, once for each attempt to send it."""
+
+    demand: Demand
     rates: Rates | None = None  # what the hold was priced at
     cost_limit: Budget | None = None
     reservations: Sequence[QuotaReservation] = ()
-    maximum: int | None = None  # what we put on the request, if anything
-    asked_model: str | None = None  # the model before a fallback
+    reserves = False  # some limit needs the worst case to be held
+    prediction: Prediction | None = None  # of a dry run
     waited = 0.0
-    reserves = False
-    may_wait = True
 
-    def __init__(self, api: Api, endpoint: Endpoint, request: Request, scope: Scope, parent: Span, is_async: bool):
-        self.sizing = Sizing(api, endpoint, request)
+    maximum: int | None = None  # what we put on the request, if anything
+    body_edits: Json = NOTHING  # our other changes to it
+    asked_model: str | None = None  # the model before a fallback
+
+    # What earlier attempts have shown.
+    cut_at: int | None = None  # a share cut the answer at this length
+    ceiling: int | None = None  # the host rejected a larger maximum
+    rejects_maximum = False  # the host takes the request only with the caller's own maximum, or none
+
+    may_wait = True
+    _waiting: Waiting | None = None
+    _waiter: Waiter | None = None
+
+    def __init__(self, sizing: Sizing, scope: Scope, parent: Span, is_async: bool, can_edit: Callable[[], bool]):
         self.budgets = (*scope.budgets, state.process)
-        self.model_edits: Json = {}
-        self.editable = state.settings.edit_requests and request.editable
-        self._scope, self._parent, self._is_async = scope, parent, is_async
+        self.sizing, self.scope, self._parent, self._is_async, self.can_edit = sizing, scope, parent, is_async, can_edit
+
+    @cached_property
+    def editable(self) -> bool:
+        """It is looked up only when an edit is wanted, since that means a search of the headers for a signature."""
+        return state.settings.edit_requests and self.sizing.request.editable and self.can_edit()
 
     async def admit(self, turns: int) -> None:
-        """Sets `hold`, or raises an `ErrorAgent` with nothing held."""
+        """Sets `hold`, or raises with nothing held."""
         self.hold = None
-        self._prepare()
         try:
-            obstacle = await self._try(turns)
-            if obstacle is not None:
-                await self._wait(obstacle, turns)
+            self._prepare()
+            while (verdict := await self._try(turns)) is not None:
+                await self._wait(verdict)
         except BaseException:
             self.give_back()
             raise
+        finally:
+            if (waiting := self._waiting) is not None:
+                waiting.waiter.leave()
+                self._waiting = self._waiter = None
+                self.waited += waiting.seconds
+
+    async def admit_unchanged(self) -> None:
+        """For another attempt with a request that can no longer be edited. Our maximum counts as the caller's."""
+        tight, maximum, request = self.tight, self.maximum, self.sizing.request
+        stated, request.max_output, self.editable = request.max_output, maximum or request.max_output, False
+        try:
+            await self.admit(0)
+        finally:
+            request.max_output = stated
+            del self.editable
+        self.tight, self.maximum = tight, maximum
+
+    def hold_nothing(self, turns: int) -> None:
+        """For usage that can no longer be refused. It is charged when the call settles."""
+        self.cost_limit = accounting.has_cost_limit(self.budgets, accounting.reservations_for(self.scope))
+        self.maximum, self.body_edits, self.reserves = None, NOTHING, False
+        ledger.reserve(self, (), Demand(turns=turns))
 
     def give_back(self) -> None:
         """For a request that will not be sent after all."""
-        if self.hold is not None:
-            ledger.settle(self.hold, (), sent=False)
-            self.end_probe()
+        ledger.settle(self, (), sent=False)
+        self.end_probe()
         for reservation in self.reservations:
             reservation.cancel()
 
     def limited(self) -> Sequence[Budget]:
+        """The budgets and quotas that can stop this call."""
         return accounting.with_quotas(self._enforced, self.reservations)
 
     def end_probe(self) -> None:
         profile = self.sizing.profile
         if profile.probe is not None and profile.probe is self.hold:
             profile.probe = None
-            profile.line.wake()
+            profile.queue.wake()
+
+    def stop(self, budget: Budget | None, error: ErrorAgent, dry_run: bool = False) -> ErrorAgent:
+        """Record that the call was refused."""
+        model = self.sizing.request.model
+        return accounting.note_stop(self.scope, budget, error, self._parent, model, dry_run=dry_run)
 
     def _prepare(self) -> None:
         self._enforced: list[Budget] = []
-        self._rehearsed: list[Budget] = []
+        self._dry_run: list[Budget] = []
         for budget in self.budgets:
             limits = budget.limits
             if limits.binds:
-                (self._rehearsed if limits.dry_run else self._enforced).append(budget)
+                (self._dry_run if limits.dry_run else self._enforced).append(budget)
                 self.reserves = self.reserves or limits.reserves
                 if budget.inherited and not limits.dry_run:
-                    raise self._stop(budget, refusals.forked_error(budget, self.sizing.request.model))
+                    raise self.stop(budget, refusals.forked_error(budget, self.sizing.request.model))
         if state.quotas is not None or state.guards:
             self.reservations = reservations = []
-            for reservation in accounting.reservations_for(self._scope):
+            for reservation in accounting.reservations_for(self.scope):
                 if reservation.missing is not None:
-                    error = self._stop(None, reservation.missing, reservation.dry_run)
+                    error = self.stop(None, reservation.missing, reservation.dry_run)
                     if not reservation.dry_run:
                         raise error
                 if reservation.budgets:
@@ -105,30 +142,18 @@ class Admission:
         if self.reserves:
             self.cost_limit = accounting.has_cost_limit(self._enforced, self.reservations)
 
-    async def _wait(self, obstacle: Obstacle | None, turns: int) -> None:
-        waiter, most = Waiter(self._is_async), state.settings.max_wait
-        began = moved = time.monotonic()
-        seen = None
-        message = "A call waits while calls in flight hold its budget. max_output_tokens lets more run at once."
-        log_once("wait", message, level=logging.WARNING if self.sizing.request.max_output is None else logging.INFO)
-        try:
-            while obstacle is not None:
-                budget, line = obstacle
-                now = time.monotonic()
-                progress = line, budget.cost, budget.tokens, budget.held_cost, budget.held_tokens
-                if progress != seen:
-                    seen, moved = progress, now
-                if now - moved >= most:
-                    raise self._stop(budget, refusals.busy_error(budget, self.sizing.request.model, most))
-                await waiter.wait_in(line, moved + most - now)
-                if self.reservations:
-                    self._prepare()  # the balances are stale, and the window may have turned
-                obstacle = await self._try(turns, impatient=time.monotonic() - began > _PATIENCE_SECONDS)
-        finally:
-            waiter.leave()
-            self.waited += time.monotonic() - began
+    async def _wait(self, verdict: Wait) -> None:
+        waiting = self._waiting = self._waiting or Waiting(self.sizing.profile, self._is_async)
+        self._waiter = waiting.waiter
+        budget, queue = verdict.budget, verdict.queue or verdict.budget.open_queue()
+        if verdict.for_arrivals:
+            await waiting.for_arrivals(queue)
+        elif not await waiting.for_room(budget, queue):
+            raise self.stop(budget, stops.waited_too_long(budget, self.sizing.request))
+        if self.reservations:
+            self._prepare()  # the balances are stale, and the window may have turned
 
-    async def _try(self, turns: int, impatient: bool = False) -> Obstacle | None:
+    async def _try(self, turns: int) -> Wait | None:
         """Returns what to wait for, or None once the call holds."""
         loop = running_loop()
         may_wait = self.may_wait and (self._is_async or loop is None)
@@ -138,58 +163,77 @@ class Admission:
             for reservation in self.reservations:
                 if reservation.answered and not reservation.dry_run:
                     budgets = [*budgets, *reservation.budgets]
-            if self._scope.policy.fallback and self._would_fall_back(budgets) and self._fall_back():
+            if self.scope.policy.fallback and self._would_fall_back(budgets) and self._fall_back():
                 continue
-            demand = self._demand(turns)
-            if impatient:
-                demand = replace(demand, impatient=True)
+            try:
+                demand = self.demand = self._demand(turns)
+            except UnknownSize as unknown:
+                demand = self.demand = self._demand_of_unknown_size(turns, unknown)
             probing = self.rates is None and self.cost_limit is not None
-            if probing and (obstacle := self._price_unknown(worker)) is not None:
-                return obstacle
-            if self._rehearsed and not self._rehearse(self._rehearsed, demand):
+            if probing and (wait := self._wait_for_price(worker)) is not None:
+                return wait
+            if self._dry_run:
+                self._predict(self._dry_run)
+                self._dry_run = []
                 continue
-            verdict = ledger.reserve(self.budgets, budgets, demand, worker)
-            if isinstance(verdict, Hold):
-                self.hold = verdict
+            verdict = ledger.reserve(self, budgets, demand, worker, self._waiter)
+            if isinstance(verdict, Send):
+                assert self.hold is not None
                 if self._is_async:
-                    verdict.loop = loop
+                    self.hold.loop = loop
                     garbage.start()  # a task that is dropped ends its call in a finalizer
-                if (verdict.tight or probing or self.reservations) and not await self._confirm(
-                    verdict, demand, probing
-                ):
+                if (self.tight or probing or self.reservations) and not await self._confirm(self.hold, worker, probing):
                     continue
-                if verdict.tight is not None:
+                if self.tight is not None:
                     self.maximum = verdict.output
                 return None
             if isinstance(verdict, Wait):
-                return verdict.budget, verdict.budget.line
+                return verdict
             if isinstance(verdict, Measure):
                 self.sizing.measure()
             elif verdict.setting != "max_cost" or not self._fall_back():
-                raise self._stop(verdict.budget, self._refusal(verdict, demand))
+                thresholds.announce_refusal(verdict.budget, verdict.setting, self._parent)
+                raise self.stop(verdict.budget, self._refusal(verdict))
 
     def _demand(self, turns: int) -> Demand:
-        sizing, policy = self.sizing, self._scope.policy
+        sizing, policy = self.sizing, self.scope.policy
         request = sizing.request
-        lowerable = self.editable and request.lowerable
+        lowerable = request.lowerable and not self.rejects_maximum
         stated, self.maximum = request.max_output, None
         if self.reserves or policy.max_output_tokens is not None or self.asked_model is not None:
             self.rates = sizing.rates()
             default = None if policy.dry_run else policy.max_output_tokens
-            if lowerable and (default if stated is None else self.asked_model) is not None:
+            if lowerable and (default if stated is None else self.asked_model) is not None and self.editable:
                 most = stated or default or 0
                 stated = self.maximum = min(most, sizing.model_maximum(self.rates) or most)
         if not self.reserves:
             return Demand(request.model, turns)
-        return sizing.demand(self.rates, turns, stated, lowerable)
+        if sizing.careful_input is None:  # nothing is lowered or refused on a rough demand
+            return sizing.demand(self.rates, turns, stated, lowerable)
+        demand = sizing.demand(self.rates, turns, stated, lowerable and self.editable)
+        ceilings = [demand.lowered_at_most, self.ceiling, sizing.profile.accepted_maximum]
+        if stated is None:
+            ceilings.append(default_maximum(sizing.endpoint.provider, request.model))
+        demand.lowered_at_most = min(ceiling for ceiling in ceilings if ceiling is not None)
+        if self.cut_at is not None:  # it is sent again only once, so it takes all the room that there is
+            least = max(demand.least_output, min(stops.clearly_more(self.cut_at), demand.output))
+            demand = replace(demand, least_output=least, floor=UNLIMITED, cut_risk=0)
+        return demand
 
-    async def _confirm(self, hold: Hold, demand: Demand, probing: bool) -> bool:
+    def _demand_of_unknown_size(self, turns: int, unknown: UnknownSize) -> Demand:
+        for budget in self.limited():
+            if budget.limits.reserves and not budget.limits.dry_run:
+                raise self.stop(budget, refusals.unmeasured_error(budget, str(unknown))) from None
+        return Demand("a batch", turns)
+
+    async def _confirm(self, hold: Hold, worker: int | None, probing: bool) -> bool:
         """What is left to do once the local budgets hold. Returns False, with nothing held, to decide again."""
-        short = hold.tight is not None and hold.tight_setting == "max_cost" and hold.output < _TOO_SHORT
+        tight = self.tight
+        short = tight is not None and hold.output < _TOO_SHORT and tight.tightest_setting(self.demand) == "max_cost"
         cramped = short and self._cheaper_model() is not None
-        if not cramped and (not probing or self._become_probe(hold)) and await self._hold_quotas(hold, demand):
+        if not cramped and (not probing or self._become_probe(hold)) and await self._hold_quotas(hold, worker):
             return True
-        ledger.settle(hold, (), sent=False)
+        ledger.settle(self, (), sent=False)
         self.end_probe()
         for reservation in self.reservations:
             await reservation.withdraw(self._is_async)
@@ -198,40 +242,35 @@ class Admission:
         self.hold = None
         return False
 
-    async def _hold_quotas(self, hold: Hold, demand: Demand) -> bool:
+    async def _hold_quotas(self, hold: Hold, worker: int | None) -> bool:
+        """A quota's balance is learnt by holding on it. If it would have changed the decision, that is made again."""
         for reservation in self.reservations:
             first_look = not reservation.answered
             try:
                 if not await reservation.reserve(hold, self._is_async):
                     return False
             except ErrorAgent as error:
-                raise self._stop(None, error) from error.__cause__
+                raise self.stop(None, error) from error.__cause__
             if reservation.answered and reservation.dry_run:
-                while not self._rehearse(reservation.budgets, demand):
-                    demand = self._demand(demand.turns)
+                self._predict(reservation.budgets)
             elif reservation.answered and first_look:
-                for quota in reservation.budgets:
-                    if self._changes_things(quota, hold, demand):
-                        return False
+                verdict = decide(reservation.budgets, self.demand, worker, self._waiter)
+                if not isinstance(verdict, Send) or verdict.output < hold.output:
+                    return False
+                if self.scope.policy.fallback and self._would_fall_back(reservation.budgets):
+                    return False
         return True
 
-    def _changes_things(self, quota: Budget, hold: Hold, demand: Demand) -> bool:
-        """Whether the call would have been decided otherwise, had this quota's balance been known."""
-        return (
-            quota.room(demand) < hold.output
-            or (not demand.stated and demand.least_output <= CROWDED_OUTPUT < hold.output and quota.crowded())
-            or (bool(self._scope.policy.fallback) and self._would_fall_back([quota]))
-        )
-
-    def _price_unknown(self, worker: int | None) -> Obstacle | None:
-        """One call finds out what the model is, while the others wait."""
+    def _wait_for_price(self, worker: int | None) -> Wait | None:
+        """One call finds out what a model with no known price is, while the others wait."""
         assert self.cost_limit is not None
         profile = self.sizing.profile
         if profile.unpriced:
-            raise self._stop(self.cost_limit, refusals.unpriced_error(self.cost_limit, self.sizing.request.model))
+            raise self.stop(self.cost_limit, refusals.unpriced_error(self.cost_limit, self.sizing.request.model))
         self._probe_seen = probe = profile.probe
         if probe is not None and probe.open and worker is not None and probe.worth_waiting_for(worker):
-            return self.cost_limit, profile.line
+            probe.read_ahead()
+            return Wait(self.cost_limit, queue=profile.queue)
         return None
 
     def _become_probe(self, hold: Hold) -> bool:
@@ -242,44 +281,35 @@ class Admission:
             profile.probe = hold
             return True
 
-    def _rehearse(self, budgets: Sequence[Budget], demand: Demand) -> bool:
-        """Record what a dry run would have refused. Returns False if the input must be measured first."""
-        verdicts = [would_refuse(budget, demand) for budget in budgets]
-        if any(isinstance(verdict, Measure) for verdict in verdicts):
+    def _predict(self, budgets: Sequence[Budget]) -> None:
+        """Record what these dry-run budgets would have done."""
+        prediction = self.prediction = self.prediction or Prediction()
+        earlier = prediction.refusal
+        while not prediction.add(budgets, self.demand):
             self.sizing.measure()
-            return False
-        refusal = next((verdict for verdict in verdicts if isinstance(verdict, Refuse)), None)
-        if refusal is not None:
-            self._stop(refusal.budget, self._refusal(refusal, demand), dry_run=True)
-        if budgets is self._rehearsed:
-            self._rehearsed = []
-        return True
+            self.demand = self._demand(self.demand.turns)
+        if prediction.refusal is not None and earlier is None:
+            self.stop(prediction.refusal.budget, self._refusal(prediction.refusal), dry_run=True)
 
     def _cheaper_model(self) -> str | None:
-        policy = self._scope.policy
-        if not self.editable or policy.dry_run or self.sizing.endpoint.fixes_model:
-            return None
-        return policy.fallback.get(self.sizing.request.model)
+        policy = self.scope.policy
+        model = policy.fallback.get(self.sizing.request.model)
+        return None if not model or policy.dry_run or self.sizing.endpoint.fixes_model or not self.editable else model
 
     def _would_fall_back(self, budgets: Sequence[Budget]) -> bool:
-        return self.asked_model is None and any(map(past_cost_threshold, budgets)) and self._cheaper_model() is not None
+        return self.asked_model is None and any(map(thresholds.past_cost, budgets)) and bool(self._cheaper_model())
 
     def _fall_back(self) -> bool:
         model = self._cheaper_model()
         if model is not None:
-            api, endpoint, request = self.sizing.api, self.sizing.endpoint, self.sizing.request
-            self.asked_model = self.asked_model or request.model
-            self.model_edits = api.with_model(model)
-            self.sizing = Sizing(api, endpoint, api.read_request({**request.body, **self.model_edits}))
+            self.asked_model = self.asked_model or self.sizing.request.model
+            self._edit(self.sizing.api.with_model(model))
         return model is not None
 
-    def _refusal(self, verdict: Refuse, demand: Demand) -> ErrorAgent:
-        what = f"Refused a call to {demand.model}"
-        if self.rates is None and verdict.setting == "max_cost":
-            what += ", held at $15 and $75 a million tokens until prices= gives it a price"
-        cost, tokens = demand.cost(verdict.output), demand.tokens(verdict.output)
-        return refusals.limit_error(verdict.budget, verdict.setting, what, cost=cost, tokens=tokens)
+    def _edit(self, edits: Json) -> None:
+        api, endpoint, request = self.sizing.api, self.sizing.endpoint, self.sizing.request
+        self.body_edits = self.body_edits | edits
+        self.sizing = Sizing(api, endpoint, api.read_request(merged(request.body, edits)))
 
-    def _stop(self, budget: Budget | None, error: ErrorAgent, dry_run: bool = False) -> ErrorAgent:
-        model = self.sizing.request.model
-        return accounting.note_stop(self._scope, budget, error, self._parent, model, dry_run=dry_run)
+    def _refusal(self, verdict: Refuse) -> ErrorAgent:
+        return stops.refusal(verdict, self.demand, self.sizing, self.rates, self.cut_at, self.rejects_maximum)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from otel_budget._budgets.budget import Hold
+from otel_budget._budgets.hold import Hold
 from otel_budget._calls import profiles
 from otel_budget._calls.admission import Admission
 from otel_budget._calls.pricing import charge_for

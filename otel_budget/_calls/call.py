@@ -1,274 +1,297 @@
-"""One model call from start to end: reserve, send, settle. Every SDK's hook drives one of these."""
+"""One model call from start to end: reserve, send, settle."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
+from enum import Enum, auto
 from time import perf_counter
 from typing import Any
 
-from opentelemetry import context as otel_context
-from opentelemetry.trace import INVALID_SPAN, Span
+from opentelemetry.trace import Span
 
 from otel_budget._budgets import ledger, refusals
-from otel_budget._budgets.budget import Activity, Hold
-from otel_budget._calls import accounting, bill, charged_calls, failures, repeats
-from otel_budget._calls import span as call_span
+from otel_budget._budgets.budget import NOTHING_HELD
+from otel_budget._budgets.hold import OpenReply
+from otel_budget._calls import accounting, bill, charged_calls, profiles, repeats, stops
 from otel_budget._calls.admission import Admission
+from otel_budget._calls.answer import Answer
 from otel_budget._calls.edits import Edits
-from otel_budget._calls.scope import here
-from otel_budget._calls.sizing import output_seen
+from otel_budget._calls.scope import Scope
+from otel_budget._calls.sizing import Sizing, output_seen
+from otel_budget._calls.span import CallSpan
 from otel_budget._calls.state import state
 from otel_budget._errors import ErrorAgent
-from otel_budget._formats.api import Api, Reply, Request
-from otel_budget._formats.endpoint import Endpoint
-from otel_budget._formats.fields import Json
+from otel_budget._formats.api import Reply
+from otel_budget._formats.defaults import default_maximum
+from otel_budget._formats.fields import NOTHING, Json
+from otel_budget._formats.gemini import GEMINI
 from otel_budget._telemetry import names
-from otel_budget._telemetry.call_metrics import record_calls
 from otel_budget._usage import Charge
 from otel_budget._util.background import garbage
 from otel_budget._util.faults import guard, report_fault
+from otel_budget._util.money import to_usd
 
-# The call whose request is being sent, for hooks that sit deeper in an SDK.
+
+class Phase(Enum):
+    """Where a call is. Every attempt after the first goes back to SENT."""
+
+    NEW = auto()  # nothing has been sent
+    SENT = auto()  # an attempt is in flight
+    FAILED = auto()  # the attempt failed and is free: it never left, or got an error status
+    LOST = auto()  # the attempt may have been billed, but no reply came
+    ANSWERED = auto()  # a reply with a success status has begun to arrive
+    ENDED = auto()
+
+
+# The call whose request is being sent, for the layers below the one that opened it.
 ACTIVE: ContextVar[Call | None] = ContextVar("otel_budget_call", default=None)
 
 
-class Call:
-    """A hook builds one, and awaits `run`. For a sync SDK that never suspends, so `run_sync` can drive it.
+def never() -> bool:
+    return False
 
-    When the reply arrives, the hook gives it to `read`, or puts a `Tap` on it, which ends the call later.
+
+class Call:
+    """One turn or other paid request, with all the attempts that it takes. It has one span.
+
+    `admit` comes before each attempt, and `finish` after the last. Each attempt has a hold of its own, which the next
+    `admit` or `finish` settles. `attempts.send` drives all this for the hooks.
     """
 
-    span: Span = INVALID_SPAN
-    answered = False  # a reply with a success status has arrived
-    streaming = False  # a tap will end the call
-    stop: ErrorAgent | None = None  # to raise in place of the reply
-    first_output: float | None = None
-    document: Any = None
-    seen: Callable[[], int] | None = None  # the output so far, in tokens, where the reply's parts are not all of it
+    phase = Phase.NEW
     charged_call: charged_calls.ChargedCall | None = None
-    _in_flight = False
-    _context: otel_context.Context | None = None
-    _captured: dict[str, Any] | None = None
+    sent_at = 0.0
 
-    def __init__(self, api: Api, endpoint: Endpoint, body: Json, is_async: bool, *, editable: bool = True) -> None:
-        request = api.read_request(body)
-        request.editable = editable
-        self.api, self.is_async, self.turns = api, is_async, api.turns
-        self.scope, self._parent = here()
-        self.admission = Admission(api, endpoint, request, self.scope, self._parent, is_async)
-        if (outer := ACTIVE.get()) is not None and outer._in_flight and not outer.answered:
-            self.admission.may_wait = False  # made from inside another call, which could only end after this one
+    def __init__(
+        self, sizing: Sizing, scope: Scope, parent: Span, is_async: bool, can_edit: Callable[[], bool] = never
+    ) -> None:
+        self.scope, self.parent, self.is_async = scope, parent, is_async
+        self.turns = sizing.api.turns
+        self.admission = Admission(sizing, scope, parent, is_async, can_edit)
         self.edits = Edits(self.admission)
-        self.reply = Reply()
+        self.answer = Answer(sizing.api)
+        self.span = CallSpan(scope, parent)
         self.charges: list[Charge] = []
         self._endings = itertools.count()
 
     @property
-    def asked(self) -> Request:
-        """The request as read, with the cheaper model's name after a fallback."""
-        return self.admission.sizing.request
-
-    @property
-    def captures(self) -> bool:
-        return self._captured is not None
-
-    @property
-    def watches_repeats(self) -> bool:
-        return any(budget.limits.max_repeats is not None for budget in self.admission.budgets)
-
-    @property
-    def wants_every_event(self) -> bool:
-        return self.captures or bool(self.scope.listeners) or self.watches_repeats
-
-    @property
     def lowered(self) -> bool:
-        hold = self.admission.hold
-        return hold is not None and hold.tight is not None and self.edits.maximum is not None
+        """Whether a limit made this attempt's answer shorter than it could have been."""
+        admission = self.admission
+        if admission.tight is None:
+            return False
+        sizing = admission.sizing
+        return admission.maximum != default_maximum(sizing.endpoint.provider, sizing.request.model)
 
-    async def run(self, send: Callable[[Json], Any], raw: bool = False) -> Any:
-        """`send` takes the fields to merge into the body, and makes the SDK's call. Only limits add errors.
+    async def admit(self, unchanged: bool = False) -> Json:
+        """Hold the worst case of the next attempt, and return the fields to merge into its body.
 
-        `raw` says that its result is not yet the SDK's own object, so that an error carries the parsed reply instead.
+        `unchanged` says that it will be sent just as the last one was. Raises an `ErrorAgent` if it may not go.
         """
+        admission, is_first = self.admission, self.phase is Phase.NEW
+        if not is_first:
+            self._settle(())
+            self.phase = Phase.FAILED
+        turns = self.turns if is_first else 0
         try:
-            admission = self.admission
-            await admission.admit(self.turns)
-            plain = admission.maximum is None and not admission.model_edits and not admission.sizing.request.stream
-            edits = {} if plain else self.edits.current()
+            await (admission.admit_unchanged() if unchanged else admission.admit(turns))
+            edits = self.edits.current()
         except ErrorAgent:
             raise
         except Exception as fault:
-            self.admission.give_back()
-            report_fault("checking a call against its budgets", fault)
-            return await send({}) if self.is_async else send({})
-        self._start()
-        active = ACTIVE.set(self)
-        context = None if self._context is None else otel_context.attach(self._context)
-        try:
-            while True:
-                try:
-                    result = await send(edits) if self.is_async else send(edits)
-                    break
-                except Exception as error:
-                    if self.answered or not self.edits.withdraw(error):
-                        raise
-                    edits = self.edits.current()
-        except BaseException as error:
-            self.finish(error)
-            if self.stop is not None and isinstance(error, Exception):  # parse() failed on a reply that we cut
-                self.stop.response = getattr(error, "completion", None) or self.document
-                raise self.stop from error
-            raise
-        finally:
-            try:
-                ACTIVE.reset(active)
-                if context is not None:
-                    otel_context.detach(context)
-            except ValueError:  # the coroutine was collected, in some other context
-                pass
-        if not self.streaming:
-            self.finish()
-        if self.stop is not None and not self.streaming:
-            self.stop.response = self.document if raw else result
-            raise self.stop
-        return result
+            admission.give_back()
+            refuse_if_limited(self.scope, admission.sizing.request.model, fault)
+            admission.hold_nothing(turns)
+            edits = NOTHING
+        self.phase, self.sent_at = Phase.SENT, perf_counter()
+        if is_first:
+            self.start_span()
+        else:
+            self.answer = Answer(admission.sizing.api)
+        self._prepare_answer()
+        return edits
 
-    def read(self, document: Any) -> None:
-        """Take a whole reply, parsed. Anything but a JSON object is charged an estimate."""
-        self.answered, self.document = True, document
-        if type(document) is dict:
-            self.reply.needs_text = self._captured is not None
-            self.api.read_reply(document, self.reply)
+    def start_span(self) -> None:
+        admission = self.admission
+        request = admission.sizing.request
+        with guard("starting a span"):
+            attributes: dict[str, Any] = {} if admission.prediction is None else admission.prediction.attributes()
+            if maximum := admission.maximum or (request.lowerable and request.max_output):
+                attributes["gen_ai.request.max_tokens"] = maximum
+            if admission.asked_model:
+                attributes["otel_budget.fallback.from_model"] = admission.asked_model
+            if not (self.turns and admission.sizing.api.turns):
+                attributes[names.IS_TURN] = False
+            self.span.start(admission.sizing, attributes)
 
-    def follow(self, activity: Activity) -> None:
-        """The reply is a stream, and whoever reads it will call `finish`."""
-        self.answered = self.streaming = True
+    def follow(self, stream: OpenReply) -> None:
+        self.phase, self.answer.streamed = Phase.ANSWERED, True
         if self.admission.hold is not None:
-            self.admission.hold.activity = activity
+            self.admission.hold.reply = stream
 
-    def note_output(self) -> None:
-        self.first_output = perf_counter() - self._began
-
-    async def before_retry(self, error: BaseException | None) -> bool:
-        """The SDK will try again. If the last try may be billed, charge it and check anew. Returns whether it did."""
-        self._in_flight = False
-        hold = self.admission.hold
-        if hold is None or not failures.may_be_billed(error):
+    def prepare_resend(self) -> bool:
+        """If only its share cut the answer, and clearly more room is left, charge it and get ready to ask again."""
+        admission = self.admission
+        hold = admission.hold
+        if hold is None or not hold.may_be_discarded or not self._was_cut(self.answer.reply):
             return False
-        with guard("charging a request that timed out"):
-            self._settle(hold, True, ())
-        await self.admission.admit(0)
+        self._settle(())
+        if not self._more_room_is_left(hold.output):
+            return False
+        admission.cut_at = hold.output
+        with guard("recording a resend"):
+            wasted = to_usd(sum(charge.cost for charge in self.charges))
+            self.span.span.set_attributes({"otel_budget.resends": 1, "otel_budget.resend.cost_usd": wasted})
         return True
 
-    def sending(self) -> None:
-        self._in_flight, self._sent_at = True, perf_counter()
-
-    def objects(self) -> bool:
-        """Whether the reply so far must not be passed off as whole."""
-        calls = self.reply.tool_calls()
-        return (self.reply.cut and self.lowered) or (bool(calls) and repeats.would_loop(self.admission.budgets, calls))
-
-    def finish(self, error: BaseException | None = None) -> None:
-        """Settle and end the span, once. Never raises, but may set `stop`. Safe in a finalizer."""
+    def finish(self, error: BaseException | None = None, charges: Sequence[Charge] | None = None) -> None:
+        """Settle and end the span, once. `charges` are for work whose cost is not read from its own reply."""
         if next(self._endings) == 0:
-            garbage.run_safely(self._finish, error)
+            garbage.run_safely(self._finish, error, charges)
 
-    def _start(self) -> None:
-        self._in_flight = True
-        self._began = self._sent_at = perf_counter()
-        with guard("starting a span"):
-            self.span, self._context = call_span.start(self.admission, self.scope, self._parent)
-            if not (self.turns and self.api.turns):
-                self.span.set_attribute(names.IS_TURN, False)
-            if state.settings.content_on_spans or state.settings.content_in_events:
-                self._captured = call_span.captured_input(self.admission.sizing)
+    def abandon(self) -> None:
+        """Give the hold back, with no charge and no span. For deferred work that is charged elsewhere."""
+        if next(self._endings) == 0:
+            self._settle((), ())
+            self.phase = Phase.ENDED
 
-    def _finish(self, error: BaseException | None) -> None:
-        hold, reply = self.admission.hold, self.reply
+    def end_span(self, error: BaseException | None, tools: Sequence[str] = ()) -> None:
+        admission = self.admission
+        if admission.waited or admission.tight is not None or admission.cut_at is not None:
+            with guard("recording a call"):
+                self.span.span.set_attributes(_effects_of_limits(admission))
+        self.span.end(admission.sizing, self.answer, self.charges, tools, error)
+
+    def _prepare_answer(self) -> None:
+        answer, admission = self.answer, self.admission
+        answer.needs_text = self.span.captured is not None
+        cache = admission.sizing.request.continues
+        if cache is not None and answer.api is GEMINI and cache not in profiles.reply_tokens:
+            answer.reply.conversation = cache  # it was made elsewhere, so this reply is what tells its size
+        if admission.sizing.request.stream:
+            watches_repeats = repeats.are_watched(admission.budgets)
+            answer.choices, answer.hides_usage = admission.sizing.request.choices, self.edits.asks_for_usage
+            answer.needs_every_event = answer.needs_text or watches_repeats or bool(self.scope.listeners)
+            if watches_repeats or self.lowered:
+                answer.is_unacceptable = self._is_unacceptable
+
+    def _is_unacceptable(self, reply: Reply) -> bool:
+        return (reply.cut and self.lowered) or repeats.would_loop(self.admission.budgets, reply.tool_calls())
+
+    def _finish(self, error: BaseException | None, charges: Sequence[Charge] | None) -> None:
+        answer, admission = self.answer, self.admission
         tools: tuple[str, ...] = ()
         try:
-            if reply.has_tool_calls and (not self.streaming or self.wants_every_event):
-                tools = tuple([call.name for call in reply.tool_calls()])
-            if hold is not None and hold.open:
-                self._settle(hold, self.answered or (self._in_flight and failures.may_be_billed(error)), tools)
-                if reply.cut and self.lowered:
-                    self._object_to_cut(hold)
-                if tools and self.watches_repeats:
-                    self._object_to_repeats()
-        except Exception as fault:
-            if hold is not None:  # the worst case is the only figure left
-                ledger.settle(hold, [bill.worst_case(self.admission, hold)])
-                for reservation in self.admission.reservations:
-                    reservation.lapse()
-            report_fault("charging a call", fault)
-        with guard("recording a call"):
-            self._report(error, tools)
-        with guard("ending a span"):
-            self.span.end()
+            if self.phase is Phase.NEW:
+                admission.give_back()
+                return
+            if answer.reply.has_tool_calls and (not answer.streamed or answer.needs_every_event):
+                tools = tuple([call.name for call in answer.reply.tool_calls()])
+            self._settle(tools, charges)
+            if answer.stop is None and self.phase is Phase.ANSWERED:
+                answer.stop = self._stop_for(answer.reply, bool(tools))
+        finally:
+            was_sent, self.phase = self.phase is not Phase.NEW, Phase.ENDED
+            answer.is_unacceptable = answer.estimate_output = None  # a cycle would keep the prompt alive
+            if was_sent:
+                self.end_span(error, tools)
 
-    def _settle(self, hold: Hold, billed: bool, tools: tuple[str, ...]) -> None:
-        admission, reply = self.admission, self.reply
-        charges: list[Charge] = []
-        answer = None
+    def _settle(self, tools: tuple[str, ...], charges: Sequence[Charge] | None = None) -> None:
+        """Replace the hold of the latest attempt by its charges. If anything goes wrong, the hold itself is charged."""
+        admission = self.admission
+        hold, sizing = admission.hold, admission.sizing
+        if hold is None or not hold.open:
+            return
         try:
-            if billed:
-                seen = 0 if reply.final else self.seen() if self.seen else output_seen(reply)
-                charges = bill.charges_for(admission, hold, reply, seen, perf_counter() - self._sent_at)
-                self.charges += charges
-                self.charged_call = charged_calls.note_hooked(self._parent, self.span, reply.id, charges)
-                if self.edits.withdrew:
-                    self.edits.accepted()
-                if reply.final and self.turns:
-                    request = admission.sizing.request
-                    answer = request.model, charges[0].tokens.output // request.choices
-            provider = admission.sizing.endpoint.provider
+            length = None
+            if charges is None and self.phase in (Phase.SENT, Phase.LOST, Phase.ANSWERED):
+                charges, length = self._read_bill()
+            self.charges += charges or ()
+            provider, span = sizing.endpoint.provider, self.span.span
             accounting.settle(
-                self.scope, hold, admission.reservations, charges, provider, self.span, answer=answer, tools=tools
+                self.scope, admission, admission.reservations, charges or (), provider, span, answer=length, tools=tools
             )
+        except BaseException as fault:
+            ledger.settle(admission, charges or [bill.worst_case(admission, hold)])
+            for reservation in admission.reservations:
+                reservation.lapse()
+            if not isinstance(fault, Exception):
+                raise
+            report_fault("charging a call", fault)
         finally:
             if admission.rates is None:
                 admission.end_probe()
+        if self.edits.was_rejected and self.phase is Phase.ANSWERED:
+            self.edits.accepted()
 
-    def _object_to_cut(self, hold: Hold) -> None:
-        # A much shorter answer was cut by something else, such as the model's context window.
-        if hold.tight is not None and (not self.reply.final or self.charges[-1].tokens.output >= 0.9 * hold.output):
-            what = f"The answer from {self.asked.model} was cut short at {hold.output:,} tokens"
-            why = " while other calls held the rest (max_output_tokens makes each hold less)" if hold.squeezed else ""
-            error = refusals.limit_error(hold.tight, hold.tight_setting, f"{what}, all that could be afforded{why}")
-            self.stop = accounting.note_stop(self.scope, hold.tight, error)
+    def _read_bill(self) -> tuple[list[Charge], tuple[str, int] | None]:
+        """The attempt's charges, and its model and the length of its answer if that tells of later ones."""
+        admission, answer = self.admission, self.answer
+        reply, sizing, seconds = answer.reply, admission.sizing, perf_counter() - self.sent_at
+        assert admission.hold is not None
+        if sizing.is_batch:  # it may be running, under an id that we never learnt
+            return [bill.worst_case(admission, admission.hold)] if admission.hold.cost else [], None
+        seen = 0 if reply.final else answer.estimate_output() if answer.estimate_output else output_seen(reply)
+        charges = bill.charges_for(admission, admission.hold, reply, seen, seconds)
+        self.charged_call = charged_calls.note_hooked(self.parent, self.span.span, reply.id, charges)
+        if not (reply.final or reply.cut) or not sizing.api.turns:
+            return charges, None
+        tokens, profile = charges[0].tokens, sizing.profile
+        length, was_cut = tokens.output // sizing.request.choices, reply.cut and admission.tight is not None
+        profile.answers.append((length, was_cut))
+        profile.seconds, profile.uses_cache = seconds, tokens.cache_read > 0
+        return charges, None if was_cut and admission.hold.is_share else (sizing.request.model, length)
 
-    def _object_to_repeats(self) -> None:
-        for budget in repeats.count(self.admission.budgets, self.reply.tool_calls()):
-            error = refusals.limit_error(budget, "max_repeats", "Stopped a loop")
-            if budget.limits.dry_run:
-                accounting.note_stop(self.scope, budget, error, dry_run=True)
-            elif self.stop is None:
-                self.stop = accounting.note_stop(self.scope, budget, error)
+    def _was_cut(self, reply: Reply) -> bool:
+        """A much shorter answer than our maximum was cut by something else, such as the model's context window."""
+        if not reply.cut or not self.lowered:
+            return False
+        return reply.tokens is None or not reply.final or reply.tokens.output >= 0.9 * (self.admission.maximum or 0)
 
-    def _report(self, error: BaseException | None, tools: tuple[str, ...]) -> None:
-        reply, sizing, span = self.reply, self.admission.sizing, self.span
-        error = self.stop or (None if isinstance(error, GeneratorExit) else error)
-        error_type = type(error).__qualname__ if error is not None else reply.error
-        seconds = perf_counter() - self._began
-        if span.is_recording() or self._captured is not None:
-            attributes = call_span.ending_attributes(reply, self.charges, tools, error_type, self.stop)
-            if self.streaming and not reply.finish_reasons and not reply.final:
-                attributes["gen_ai.response.finish_reasons"] = ("error",)
-            if self.first_output is not None:
-                attributes["gen_ai.response.time_to_first_chunk"] = self.first_output
-            span.set_attributes(attributes)
-            if self._captured is not None:
-                call_span.add_content(span, sizing, reply, self._captured, attributes)
-            if self.scope.attributes:
-                call_span.add_run_attributes(span, self.scope.attributes)
-            if error_type:
-                call_span.set_failed(span, error, self.captures)
-        if (metrics := state.providers.metrics()) is not None:
-            priced = not self.charges[-1].unpriced if self.charges else sizing.rates() is not None
-            kind = self.api, sizing.endpoint, sizing.request.model, reply.model, error_type, priced
-            exemplar = None
-            if seconds > metrics.slowest:  # keeping every span of a batch alive would cost more than it is worth
-                metrics.slowest, exemplar = seconds, self._context
-            metrics.later(record_calls, kind, (seconds, self.first_output, self.charges, exemplar))
+    def _more_room_is_left(self, output: int) -> bool:
+        demand = self.admission.demand
+        wanted = min(stops.clearly_more(output), demand.output)
+        budgets = [budget for budget in self.admission.limited() if not budget.limits.dry_run]
+        return all(budget.room(demand, NOTHING_HELD) >= wanted for budget in budgets)
+
+    def _stop_for(self, reply: Reply, asks_for_tools: bool) -> ErrorAgent | None:
+        """The error to raise in place of a reply that has been paid for."""
+        admission = self.admission
+        hold, tight = admission.hold, admission.tight
+        if hold is not None and tight is not None and self._was_cut(reply):
+            if hold.is_share and self._more_room_is_left(hold.output):
+                error = stops.cut_by_share(tight, admission.sizing.request, hold.output)
+            else:
+                error = stops.cut_by_limit(tight, admission.demand, hold.output, hold.is_share)
+            return accounting.note_stop(self.scope, tight, error)
+        if admission.prediction is not None:
+            self._predict_cut(reply)
+        return repeats.stop_for(self.scope, admission.budgets, reply.tool_calls()) if asks_for_tools else None
+
+    def _predict_cut(self, reply: Reply) -> None:
+        lowering = self.admission.prediction and self.admission.prediction.lowering
+        if not lowering or lowering.tight is None or lowering.is_share or reply.tokens is None:
+            return
+        if reply.tokens.output > lowering.output * self.admission.sizing.request.choices:
+            error = stops.cut_by_limit(lowering.tight, self.admission.demand, lowering.output, False)
+            accounting.note_stop(self.scope, lowering.tight, error, dry_run=True)
+
+
+def refuse_if_limited(scope: Scope, model: str, fault: Exception) -> None:
+    """We failed to check a call. Under a limit that refuses it, and otherwise it is only logged."""
+    report_fault("checking a call against its budgets", fault)
+    if state.has_limits() or any(budget.limits.binds and not budget.limits.dry_run for budget in scope.budgets):
+        raise accounting.note_stop(scope, None, refusals.fault_error(model, fault)) from fault
+
+
+def _effects_of_limits(admission: Admission) -> dict[str, Any]:
+    attributes: dict[str, Any] = {}
+    if admission.waited:
+        attributes["otel_budget.wait"] = admission.waited
+    if admission.tight is not None:
+        attributes["otel_budget.lowered"] = True
+    if maximum := admission.maximum or admission.sizing.request.max_output:
+        attributes["gen_ai.request.max_tokens"] = maximum
+    return attributes

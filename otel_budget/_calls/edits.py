@@ -2,63 +2,85 @@
 
 from __future__ import annotations
 
-from otel_budget._calls import failures
 from otel_budget._calls.admission import Admission
-from otel_budget._formats.fields import Json
+from otel_budget._calls.failures import Rejection
+from otel_budget._formats.api import USEFUL_OUTPUT
+from otel_budget._formats.fields import NOTHING, Json
+
+_MOST_SMALLER_TRIES = 3
 
 
 class Edits:
-    asks_for_usage = withdrew = False
-    maximum: int | None = None
-    _too_large: int | None = None
-    _withdrew_usage = _withdrew_maximum = _tried_other_field = False
+    """The fields that we change in one call's request: its model, its maximum output and a stream's usage option."""
+
+    asks_for_usage = False
+    was_rejected = False
+    _maximum_fields: Json = NOTHING
+    _smaller_tries = 0
+    _withdrew_usage = _tried_other_field = _ceiling_is_general = False
 
     def __init__(self, admission: Admission) -> None:
         self._admission = admission
 
     def current(self) -> Json:
-        """The fields to merge into the body."""
+        """The fields to merge into the body for the attempt that has just been admitted."""
         admission = self._admission
-        sizing = admission.sizing
+        sizing, edits = admission.sizing, admission.body_edits
         api, request, profile = sizing.api, sizing.request, sizing.profile
-        edits = admission.model_edits
-        self.maximum = None if self._withdrew_maximum else admission.maximum
-        if self.maximum is not None:
+        if admission.maximum is not None:
             other_field = profile.other_max_field != self._tried_other_field
-            self._maximum_edits = api.with_maximum(request, sizing.endpoint, self.maximum, other_field)
-            edits = edits | self._maximum_edits
+            self._maximum_fields = api.with_maximum(request, sizing.endpoint, admission.maximum, other_field)
+            edits = edits | self._maximum_fields
         self.asks_for_usage = False
-        if request.stream and admission.editable and not (self._withdrew_usage or profile.rejects_usage_option):
+        if request.stream and not (self._withdrew_usage or profile.rejects_usage_option):
             asking = api.with_usage(request, sizing.endpoint)
-            self.asks_for_usage, edits = bool(asking), edits | asking
+            if asking and admission.editable:
+                self.asks_for_usage, edits = True, edits | asking
         return edits
 
-    def withdraw(self, error: BaseException) -> bool:
-        """Take back the edit that the error blames, if any. An error status is free, so the call can go again."""
-        text = failures.rejection(error)
-        if text is None:
-            return False
-        self.withdrew = True
-        if self.asks_for_usage and failures.blames_usage_option(error, text):
+    def withdraw(self, rejection: Rejection) -> bool:
+        """Take back the edit that the host may have objected to. Returns whether another attempt could do better."""
+        admission = self._admission
+        self.was_rejected = True
+        if self.asks_for_usage and rejection.blames_usage_option():
             self._withdrew_usage = True
             return True
-        if self.maximum is None or self._admission.sizing.request.max_output is not None:
+        if admission.maximum is None or not rejection.blames_maximum():
             return False
-        if not self._tried_other_field and any(failures.blames_field(text, field) for field in self._maximum_edits):
+        is_added = admission.sizing.request.max_output is None
+        if is_added and not self._tried_other_field and any(map(rejection.blames_field, self._maximum_fields)):
             self._tried_other_field = True
             return True
-        if failures.blames_size(text):  # then the model's own maximum is below ours, and the hold covers it
-            self._withdrew_maximum = True
-            self._too_large = None if failures.blames_prompt(text) else self.maximum
-            return True
-        return False
+        if rejection.says_too_large():
+            if not is_added:  # the caller's own maximum is larger still
+                return False
+            smaller = self._smaller(rejection, admission.maximum)
+            if smaller < USEFUL_OUTPUT and rejection.counts_prompt():  # the prompt is too long, whatever we do
+                return False
+            if admission.tight is not None and smaller >= USEFUL_OUTPUT and self._smaller_tries < _MOST_SMALLER_TRIES:
+                self._smaller_tries += 1
+                admission.ceiling, self._ceiling_is_general = smaller, not rejection.counts_prompt()
+                return True
+        admission.rejects_maximum = True
+        return True
 
     def accepted(self) -> None:
         """The request went through, so what was withdrawn was indeed the trouble."""
-        profile = self._admission.sizing.profile
-        if self._too_large is not None:
-            profile.max_output, profile.last_demand = self._too_large, None
+        admission = self._admission
+        profile = admission.sizing.profile
+        if self._ceiling_is_general and admission.maximum == admission.ceiling:
+            profile.accepted_maximum = admission.ceiling
         if self._withdrew_usage:
             profile.rejects_usage_option = True
-        if self._tried_other_field:
+        if self._tried_other_field and admission.maximum is not None:
             profile.other_max_field, self._tried_other_field = not profile.other_max_field, False
+
+    def _smaller(self, rejection: Rejection, maximum: int) -> int:
+        """The maximum to try next: by the limit that the host's message names, or else a quarter of the last."""
+        prompt = self._admission.sizing.measure() if rejection.counts_prompt() else 0
+        # The message also has the size of the request, which is at least our maximum, and maybe that of the prompt.
+        limits = [number for number in rejection.numbers() if 1_000 <= number < maximum + prompt // 2]
+        named = max((limit for limit in limits if limit != maximum), default=None)
+        if named is None or self._smaller_tries:
+            return maximum // 4
+        return min(named - prompt, maximum - 1)

@@ -4,15 +4,23 @@ from __future__ import annotations
 
 import re
 import traceback
+from typing import Any, NamedTuple
 
 # By class name, since each SDK brings its own HTTP library and we import none of them.
 _NEVER_SENT = {
     *("ConnectError", "ConnectTimeout", "PoolTimeout", "ProxyError", "UnsupportedProtocol", "LocalProtocolError"),
     *("EndpointConnectionError", "ConnectTimeoutError", "ProxyConnectionError", "ClientConnectorError"),
-    *("ConnectionRefusedError", "NewConnectionError"),
+    *("ConnectionRefusedError", "NewConnectionError", "ConnectionTimeoutError", "EmptyPoolError"),
 }
 _LOST_ON_THE_WAY = {"RequestError", "APIConnectionError", "HTTPClientError", "ClientConnectionError"}
-_LOST_ON_THE_WAY |= {"TimeoutError", "ConnectionError", "ReadTimeout", "ClientPayloadError"}
+_LOST_ON_THE_WAY |= {
+    "TimeoutError",
+    "ConnectionError",
+    "ReadTimeout",
+    "ClientPayloadError",
+    "ProtocolError",
+    "HTTPException",
+}
 
 _UNKNOWN_FIELD = re.compile(r"unknown|unrecogni[sz]ed|unsupported|not supported|unexpected|extra|not permitted", re.I)
 _TOO_LARGE = re.compile(
@@ -21,9 +29,49 @@ _TOO_LARGE = re.compile(
     re.I,
 )
 _PROMPT = re.compile(r"context|input|prompt|model_len|stream", re.I)
-_AWAITING_CONNECTION = "wait_for_connection", "connect_tcp", "start_tls"  # in httpcore
+_AWAITING_CONNECTION = "wait_for_connection", "connect", "start_tls"  # in httpcore, aiohttp and http.client
 _AWAITING_REPLY = "_receive_response", "getresponse"  # in httpcore and in http.client
-_MAXIMUM = re.compile(r"max[\w ]*tokens|context length", re.I)
+_MAXIMUM = re.compile(r"max[\w ]*tokens|context length|max_gen_len|maxTokenCount|num_predict", re.I)
+_TOO_SMALL = re.compile(r"min_tokens|budget_tokens|thinking|must be (greater|larger|at least|>)|too (small|low)", re.I)
+_REACHED = re.compile(r"(max[\w ]*tokens|output limit)[\w ]{0,40}reached", re.I)
+_NUMBER = re.compile(r"(?<![\w.-])\d[\d,]*(?![\w-])")
+_INVALID_REQUEST = 400, 413, 422
+
+
+class Rejection(NamedTuple):
+    """A provider's answer that a request was invalid."""
+
+    status: int
+    text: str
+
+    def reports_cut(self) -> bool:
+        """Whether it says that the model ran into the maximum output, which some hosts report as an error."""
+        return _REACHED.search(self.text) is not None
+
+    def blames_usage_option(self) -> bool:
+        named = "stream_options" in self.text or "include_usage" in self.text
+        vague = self.status == 422 or _UNKNOWN_FIELD.search(self.text) is not None
+        return named or (vague and not _MAXIMUM.search(self.text))
+
+    def blames_field(self, field: str) -> bool:
+        return field in self.text and _UNKNOWN_FIELD.search(self.text) is not None
+
+    def blames_maximum(self) -> bool:
+        return _MAXIMUM.search(self.text) is not None or self._is_over_a_rate_limit()
+
+    def says_too_large(self) -> bool:
+        return self._is_over_a_rate_limit() or (bool(_TOO_LARGE.search(self.text)) and not _TOO_SMALL.search(self.text))
+
+    def counts_prompt(self) -> bool:
+        """Whether the host's limit is on the prompt and the answer together, or else depends on the request."""
+        return _PROMPT.search(self.text) is not None or self._is_over_a_rate_limit()
+
+    def numbers(self) -> list[int]:
+        return [int(number.replace(",", "")[:18]) for number in _NUMBER.findall(self.text)]
+
+    def _is_over_a_rate_limit(self) -> bool:
+        """Groq counts the stated maximum against the tokens that a plan allows in a minute."""
+        return self.status == 413 and "tokens" in self.text
 
 
 def may_be_billed(error: BaseException | None) -> bool:
@@ -40,36 +88,19 @@ def may_be_billed(error: BaseException | None) -> bool:
     return not kinds & _NEVER_SENT and (interrupted or bool(kinds & _LOST_ON_THE_WAY))
 
 
-def rejection(error: BaseException) -> str | None:
-    """The provider's words, if it found the request invalid."""
-    return str(error) if _status(error) in (400, 422) else None
+def is_rejection(status: object) -> bool:
+    return status in _INVALID_REQUEST
 
 
-def blames_usage_option(error: BaseException, text: str) -> bool:
-    named = "stream_options" in text or "include_usage" in text
-    vague = _status(error) == 422 or _UNKNOWN_FIELD.search(text) is not None
-    return named or (vague and not _MAXIMUM.search(text))
-
-
-def blames_field(text: str, field: str) -> bool:
-    return field in text and _UNKNOWN_FIELD.search(text) is not None
-
-
-def blames_size(text: str) -> bool:
-    return _MAXIMUM.search(text) is not None and _TOO_LARGE.search(text) is not None
-
-
-def blames_prompt(text: str) -> bool:
-    """Then the model may take a larger maximum with another request."""
-    return _PROMPT.search(text) is not None
+def rejection_in(error: BaseException) -> Rejection | None:
+    """For a client that raises an error in place of returning the response."""
+    response: Any = getattr(error, "response", None)
+    if type(response) is dict:  # botocore
+        status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+    else:
+        status = getattr(response, "status_code", None)
+    return Rejection(status, str(error)) if is_rejection(status) else None
 
 
 def _raised_in(error: BaseException, functions: tuple[str, ...]) -> bool:
     return any(frame.f_code.co_name.startswith(functions) for frame, _ in traceback.walk_tb(error.__traceback__))
-
-
-def _status(error: BaseException) -> object:
-    response = getattr(error, "response", None)
-    if type(response) is dict:  # botocore
-        return response.get("ResponseMetadata", {}).get("HTTPStatusCode")
-    return getattr(error, "status_code", None) or getattr(error, "code", None)

@@ -7,8 +7,11 @@ from collections import Counter
 from collections.abc import Sequence
 from hashlib import blake2b
 
-from otel_budget._budgets import ledger
+from otel_budget._budgets import ledger, refusals
 from otel_budget._budgets.budget import Budget
+from otel_budget._calls import accounting
+from otel_budget._calls.scope import Scope
+from otel_budget._errors import ErrorAgent
 from otel_budget._formats.api import Part
 from otel_budget._formats.content import parsed_arguments
 
@@ -35,7 +38,23 @@ def would_loop(budgets: Sequence[Budget], calls: Sequence[Part]) -> bool:
     )
 
 
+def are_watched(budgets: Sequence[Budget]) -> bool:
+    return any(budget.limits.max_repeats is not None for budget in budgets)
+
+
 def count(budgets: Sequence[Budget], calls: Sequence[Part]) -> list[Budget]:
     """Returns the budgets that these calls take past their `max_repeats`."""
     asked = fingerprints(calls)
     return [b for b in budgets if b.limits.max_repeats is not None and ledger.count_repeats(b, asked) is not None]
+
+
+def stop_for(scope: Scope, budgets: Sequence[Budget], calls: Sequence[Part]) -> ErrorAgent | None:
+    """Count a reply's tool calls, and return the error to raise if they are a loop."""
+    stop = None
+    for budget in count(budgets, calls) if are_watched(budgets) else ():
+        error = refusals.limit_error(budget, "max_repeats", "Stopped a loop")
+        if budget.limits.dry_run:
+            accounting.note_stop(scope, budget, error, dry_run=True)
+        elif stop is None:
+            stop = accounting.note_stop(scope, budget, error)
+    return stop

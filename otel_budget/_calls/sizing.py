@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 import re
 
-from otel_budget._budgets.budget import Demand
-from otel_budget._budgets.decision import CROWDED_OUTPUT
+from otel_budget._budgets.hold import UNLIMITED, Demand
 from otel_budget._calls import profiles
 from otel_budget._calls.pricing import GUESSED_RATES, rates_within
 from otel_budget._calls.state import state
 from otel_budget._formats.api import Api, Reply, Request
 from otel_budget._formats.density import estimate_tokens
+from otel_budget._formats.effects import has_effects
 from otel_budget._formats.endpoint import Endpoint
 from otel_budget._formats.prompt import STORED_CONTEXT_TOKENS, Prompt
 from otel_budget._prices import maxima
@@ -19,6 +19,7 @@ from otel_budget._prices.rates import Rates, to_nanos_up
 from otel_budget._usage import Charge, Tokens
 
 _UNKNOWN_MAXIMUM = 262_144
+_WIDELY_ACCEPTED_MAXIMUM = 32_768  # the most that we ask of a model whose own maximum we do not know
 _HIDDEN_PROMPT = 1_024  # in the rough bound: some hosts add this much of their own
 _MOST_HIDDEN = 2_000
 _UNSEEN_TOKENS, _UNSEEN_EACH_SECOND = 1_000, 100
@@ -31,7 +32,14 @@ _TEXTUAL = str, list, dict
 _NOT_PROMPT = frozenset(("model", "metadata", "stream_options", "user", "include", "stop", "previous_response_id"))
 
 
+class UnknownSize(Exception):
+    """Nothing tells how much the work can use. The message says how the user can make that known."""
+
+
 class Sizing:
+    """Works out one request's worst case, first roughly and then carefully if a limit is near."""
+
+    is_batch = False
     careful_input: int | None = None
     _prompt: Prompt | None = None
     _hash: int | None = None
@@ -48,7 +56,7 @@ class Sizing:
         )
 
     def model_maximum(self, rates: Rates | None) -> int | None:
-        named = self.profile.max_output or maxima.max_output(self.profile.served or self.request.model)
+        named = maxima.max_output(self.profile.served or self.request.model)
         return named or (maxima.max_output(rates.model) if rates else None)
 
     def demand(self, rates: Rates | None, turns: int, stated: int | None, lowerable: bool) -> Demand:
@@ -56,7 +64,14 @@ class Sizing:
         request, profile = self.request, self.profile
         prompt = self._prompt or self._survey()
         if self.careful_input is not None:
-            return self._worst_case(prompt, self.careful_input, rates, turns, stated, lowerable)
+            demand = self._worst_case(prompt, self.careful_input, rates, turns, stated, lowerable)
+            if request.stream:
+                demand.floor = profile.floor(stream=True)
+            elif has_effects(request.body):  # it is never sent twice, so it waits for all the room that there is
+                demand.floor = UNLIMITED
+            else:
+                demand.floor, demand.cut_risk = profile.floor(stream=False), profile.cut_risk()
+            return demand
         tokens = prompt.bound(request.model) + self._added_input() + _HIDDEN_PROMPT
         if (
             prompt.units
@@ -69,7 +84,7 @@ class Sizing:
             return self._worst_case(prompt, tokens, rates, turns, stated, lowerable)
         step = 1 << (tokens.bit_length() - 4)
         tokens += -tokens % step  # up by an eighth at most, so that the next call is likely the same
-        shape = tokens, rates, turns, stated, lowerable, request.choices, request.least_output, request.stream
+        shape = tokens, rates, turns, stated, lowerable, request.choices, request.least_output
         last = profile.last_demand
         if last is None or last[0] != shape:
             last = profile.last_demand = shape, self._worst_case(prompt, tokens, rates, turns, stated, lowerable)
@@ -111,9 +126,7 @@ class Sizing:
             output_rate * request.choices,
             request.choices * attempts,
             min(output, request.least_output) if lowerable else output,
-            known_maximum or stated or CROWDED_OUTPUT,
-            stated is not None,
-            request.stream,
+            known_maximum or stated or _WIDELY_ACCEPTED_MAXIMUM,
             self.careful_input is None,
         )
 

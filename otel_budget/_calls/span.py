@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Sequence
+from time import perf_counter
 from typing import Any
 
 from opentelemetry import context as otel_context
 from opentelemetry.trace import INVALID_SPAN, Span, SpanKind, StatusCode, set_span_in_context
 
 from otel_budget._calls import traces
-from otel_budget._calls.admission import Admission
+from otel_budget._calls.answer import Answer
 from otel_budget._calls.scope import Scope
 from otel_budget._calls.sizing import Sizing
 from otel_budget._calls.state import state
@@ -19,47 +20,104 @@ from otel_budget._formats import content
 from otel_budget._formats.api import Reply
 from otel_budget._telemetry import names
 from otel_budget._telemetry.attributes import usage_attributes
+from otel_budget._telemetry.call_metrics import record_calls
 from otel_budget._usage import Charge
+from otel_budget._util.faults import guard
 
 
-def start(admission: Admission, scope: Scope, parent: Span) -> tuple[Span, otel_context.Context | None]:
-    """The span, and a context in which it is current. With spans off or suppressed, the limits hold all the same."""
-    if parent is not INVALID_SPAN:
-        traces.ensure_node(parent).mark_counted()
-    context = otel_context.get_current()
-    if not state.settings.call_spans or (context and _is_suppressed(context)):
-        return INVALID_SPAN, None
-    api, endpoint, request = admission.sizing.api, admission.sizing.endpoint, admission.sizing.request
-    attributes: dict[str, Any] = {
-        names.OPERATION: api.operation,
-        names.REQUEST_MODEL: request.model,
-        **endpoint.attributes,
-        **request.attributes,
-    }
-    if request.stream:
-        attributes["gen_ai.request.stream"] = True
-    if request.choices != 1:
-        attributes["gen_ai.request.choice.count"] = request.choices
-    if maximum := admission.maximum or (request.lowerable and request.max_output):
-        attributes["gen_ai.request.max_tokens"] = maximum
-    if scope.name:
-        attributes[names.RUN_NAME] = scope.name
-    if admission.asked_model:
-        attributes["otel_budget.fallback.from_model"] = admission.asked_model
-    if admission.waited:
-        attributes["otel_budget.wait"] = admission.waited
-    if admission.hold is not None and admission.hold.tight is not None:
-        attributes["otel_budget.lowered"] = True
-    name = f"{api.operation} {request.model}".rstrip()
-    if parent is not INVALID_SPAN:
-        context = set_span_in_context(parent, context)
-    span = state.providers.call_starter()(name, context, SpanKind.CLIENT, attributes)
-    traces.mark_as_our_call(span)
-    return span, set_span_in_context(span, context)
+class CallSpan:
+    """A call's span and its standard metrics. With spans off or suppressed, `span` is the invalid one."""
+
+    span: Span = INVALID_SPAN
+    context: otel_context.Context | None = None  # in which the span is current
+    captured: dict[str, Any] | None = None  # the prompt, if the user asked for content
+
+    def __init__(self, scope: Scope, parent: Span) -> None:
+        self._scope, self._parent = scope, parent
+        self.began = perf_counter()
+
+    def start(self, sizing: Sizing, attributes: dict[str, Any]) -> None:
+        """`attributes` are added to those of the request."""
+        api, request, parent, settings = sizing.api, sizing.request, self._parent, state.settings
+        self.began = perf_counter()
+        if parent is not INVALID_SPAN:
+            traces.ensure_node(parent).mark_counted()
+        if settings.content_on_spans or settings.content_in_events:
+            self.captured = _captured_input(sizing)
+        context = otel_context.get_current()
+        if not settings.call_spans or (context and _is_suppressed(context)):
+            return
+        attributes = {
+            names.OPERATION: api.operation,
+            names.REQUEST_MODEL: request.model,
+            **sizing.endpoint.attributes,
+            **request.attributes,
+            **attributes,
+        }
+        if request.stream:
+            attributes["gen_ai.request.stream"] = True
+        if request.choices != 1:
+            attributes["gen_ai.request.choice.count"] = request.choices
+        if self._scope.name:
+            attributes[names.RUN_NAME] = self._scope.name
+        if parent is not INVALID_SPAN:
+            context = set_span_in_context(parent, context)
+        name = f"{api.operation} {request.model}".rstrip()
+        span = self.span = state.providers.call_starter()(name, context, SpanKind.CLIENT, attributes)
+        traces.mark_as_our_call(span)
+        self.context = set_span_in_context(span, context)
+
+    def end(
+        self,
+        sizing: Sizing,
+        answer: Answer,
+        charges: Sequence[Charge],
+        tools: Sequence[str],
+        error: BaseException | None,
+    ) -> None:
+        """Never raises an `Exception`."""
+        with guard("recording a call"):
+            self._record(sizing, answer, charges, tools, error)
+        with guard("ending a span"):
+            self.span.end()
+
+    def _record(
+        self,
+        sizing: Sizing,
+        answer: Answer,
+        charges: Sequence[Charge],
+        tools: Sequence[str],
+        error: BaseException | None,
+    ) -> None:
+        reply, span = answer.reply, self.span
+        error = answer.stop or (None if isinstance(error, GeneratorExit) else error)
+        error_type = type(error).__qualname__ if error is not None else reply.error
+        seconds = perf_counter() - self.began
+        first_output = None if answer.first_output_at is None else answer.first_output_at - self.began
+        if span.is_recording() or self.captured is not None:
+            attributes = ending_attributes(reply, charges, tools, error_type, answer.stop)
+            if answer.streamed and not reply.finish_reasons and not reply.final:
+                attributes["gen_ai.response.finish_reasons"] = ("error",)
+            if first_output is not None:
+                attributes["gen_ai.response.time_to_first_chunk"] = first_output
+            span.set_attributes(attributes)
+            if self.captured is not None:
+                _add_content(span, sizing, reply, self.captured, attributes)
+            if self._scope.attributes:
+                add_run_attributes(span, self._scope.attributes)
+            if error_type:
+                set_failed(span, error, self.captured is not None)
+        if (metrics := state.providers.metrics()) is not None:
+            priced = not charges[-1].unpriced if charges else sizing.rates() is not None
+            kind = sizing.api, sizing.endpoint, sizing.request.model, reply.model, error_type, priced
+            exemplar = None
+            if seconds > metrics.slowest:  # keeping every span of a batch alive would cost more than it is worth
+                metrics.slowest, exemplar = seconds, self.context
+            metrics.later(record_calls, kind, (seconds, first_output, charges, exemplar))
 
 
-def captured_input(sizing: Sizing) -> dict[str, Any]:
-    """Taken before sending, since callers go on to change their lists."""
+def _captured_input(sizing: Sizing) -> dict[str, Any]:
+    """It is copied before the request is sent, since callers go on to change their lists."""
     system, messages = sizing.api.conversation(sizing.request.body)
     captured = {"gen_ai.input.messages": content.input_messages(messages)}
     if system:
@@ -87,7 +145,9 @@ def ending_attributes(
     return attributes
 
 
-def add_content(span: Span, sizing: Sizing, reply: Reply, captured: dict[str, Any], attributes: dict[str, Any]) -> None:
+def _add_content(
+    span: Span, sizing: Sizing, reply: Reply, captured: dict[str, Any], attributes: dict[str, Any]
+) -> None:
     if reply.parts:
         captured["gen_ai.output.messages"] = content.output_messages(reply)
     if state.settings.content_on_spans:

@@ -10,8 +10,8 @@ from dataclasses import asdict
 
 from opentelemetry.trace import Span, set_span_in_context
 
+from otel_budget._budgets import ledger
 from otel_budget._budgets.budget import Budget
-from otel_budget._budgets.ledger import LOCK
 from otel_budget._budgets.quotas.active_quota import QuotaBudget
 from otel_budget._budgets.refusals import describe
 from otel_budget._budgets.stores.store import Amount
@@ -30,9 +30,14 @@ def announce(budget: Budget, span: Span) -> None:
     thresholds = budget.limits.thresholds
     used = budget.utilization() or 0
     if thresholds and used >= thresholds[0] and budget.announced < thresholds[-1]:
-        with LOCK:
-            before, budget.announced = budget.announced, max(used, budget.announced)
-        _announce_between(budget, before, used, budget.span or span)
+        _announce_between(budget, ledger.mark_announced(budget, used), used, budget.span or span)
+
+
+def announce_refusal(budget: Budget, setting: str, span: Span) -> None:
+    """A call can be refused before the spending reaches a threshold. The warning is then given first."""
+    if setting in ("max_cost", "max_total_tokens") and budget.limits.thresholds:
+        before = ledger.mark_announced(budget, 1.0)
+        _announce_between(budget, max(before, budget.utilization() or 0), 1.0, budget.span or span)
 
 
 def announce_for_quota(scope: Scope, span: Span, budget: Budget, amount: Amount) -> None:
@@ -45,7 +50,8 @@ def announce_for_quota(scope: Scope, span: Span, budget: Budget, amount: Amount)
     _announce_between(budget, before, budget.utilization() or 0, span)
 
 
-def past_cost_threshold(budget: Budget) -> bool:
+def past_cost(budget: Budget) -> bool:
+    """Whether the budget's cost has reached its first threshold."""
     limits = budget.limits
     return bool(limits.max_cost and limits.thresholds and budget.cost / limits.max_cost >= limits.thresholds[0])
 

@@ -35,6 +35,10 @@ def parse_json(content: bytes) -> Any:
             return None
 
 
+def merged(body: Json, edits: Json) -> Json:
+    return {name: value for name, value in (body | edits).items() if value is not REMOVED}
+
+
 def as_object(value: object) -> Json:
     return value if type(value) is dict else NOTHING
 

@@ -1,26 +1,57 @@
-"""Which reader a request needs, told by its path."""
+"""The one routing table: what a request is, told by the end of its path."""
 
 from __future__ import annotations
 
 import re
-from functools import lru_cache
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import cache
+from urllib.parse import unquote
 
+from otel_budget._formats import invoke_model
 from otel_budget._formats.api import Api
 from otel_budget._formats.audio import SPEECH, TRANSCRIPTION
 from otel_budget._formats.batches import BATCHES
 from otel_budget._formats.chat import CHAT, COMPLETIONS
 from otel_budget._formats.cohere import COHERE_CHAT, COHERE_EMBED, COHERE_GENERATE, COHERE_V1_CHAT, RERANK
+from otel_budget._formats.converse import CONVERSE
 from otel_budget._formats.embeddings import EMBEDDINGS
+from otel_budget._formats.fields import Json, as_objects
+from otel_budget._formats.gemini import CACHE_CREATION, GEMINI, GEMINI_EMBEDDINGS
 from otel_budget._formats.images import IMAGE_EDITS, IMAGE_VARIATIONS, IMAGES
-from otel_budget._formats.interactions import INTERACTIONS
+from otel_budget._formats.interactions import GOOGLE_DECISIONS, INTERACTIONS
+from otel_budget._formats.jobs import IMAGEN, JOB
 from otel_budget._formats.messages import MESSAGES
 from otel_budget._formats.mistral import AGENT_CHAT, OCR
 from otel_budget._formats.ollama import OLLAMA_CHAT, OLLAMA_EMBEDDINGS, OLLAMA_GENERATE
-from otel_budget._formats.responses import COMPACTION, DECISIONS, RESPONSES
+from otel_budget._formats.responses import COMPACTION, DECISIONS, RESPONSES, Unbounded
 from otel_budget._formats.unpriced import Unpriced
 
-# By the end of the path, in which * is an id. The first match wins.
-_READ: dict[str, Api] = {
+
+class Free(Enum):
+    """Requests that cost nothing themselves, but tell the size or the usage of work that runs later."""
+
+    UPLOAD = auto()
+    RESPONSE = auto()
+    INTERACTION = auto()
+    BATCH = auto()
+    RESULTS = auto()
+
+
+def _predict(_model: str, body: Json) -> Api:
+    return GEMINI_EMBEDDINGS if any("content" in item for item in as_objects(body.get("instances"))) else IMAGEN
+
+
+def _raw_predict(_model: str, body: Json) -> Api:
+    """Vertex AI serves other vendors' models in their own formats."""
+    return MESSAGES if "anthropic_version" in body else CHAT
+
+
+Kind = Api | Free | Callable[[str, Json], Api]  # the last picks a reader by the model and the body
+
+# In a path, * is an id and {model} names the model. The first match wins.
+_POSTS: dict[str, Kind] = {
     "chat/completions": CHAT,
     "agents/completions": AGENT_CHAT,
     "completions": COMPLETIONS,
@@ -40,12 +71,25 @@ _READ: dict[str, Api] = {
     "batches": BATCHES,
     "api/chat": OLLAMA_CHAT,
     "api/generate": OLLAMA_GENERATE,
+    "systemone": Unbounded(1_024),
     "v2/chat": COHERE_CHAT,
     "v1/chat": COHERE_V1_CHAT,
     "v1/generate": COHERE_GENERATE,
     "v1/embed v2/embed": COHERE_EMBED,
     "rerank": RERANK,
     "ocr": OCR,
+    "{model}:generateContent {model}:streamGenerateContent": GEMINI,
+    "{model}:embedContent {model}:batchEmbedContents": GEMINI_EMBEDDINGS,
+    "models/{model}:predict": _predict,
+    "models/{model}:predictLongRunning": JOB,
+    "models/{model}:rawPredict models/{model}:streamRawPredict": _raw_predict,
+    "cachedContents": CACHE_CREATION,
+    "model/{model}/converse model/{model}/converse-stream": CONVERSE,
+    "model/{model}/invoke model/{model}/invoke-with-response-stream": invoke_model.reader_for,
+    "files": Free.UPLOAD,
+    "responses/*/cancel": Free.RESPONSE,
+    "interactions/*/cancel interactions/*:cancel": Free.INTERACTION,
+    "batches/*/cancel": Free.BATCH,
 }
 _UNPRICED = {
     "video": "videos videos/*/remix videos/edits videos/extensions",
@@ -56,7 +100,8 @@ _UNPRICED = {
     " v1/sessions/*/events v1/deployments v1/deployments/*/run v1/dreams",
     "evaluation": "evals/*/runs graders/run v1/evaluation",
     "dedicated-compute": "compute/clusters projects/*/endpoints projects/*/endpoints/*/deployments queue/submit",
-    "google:batch": "models/*:batchGenerateContent batchPredictionJobs",
+    "google:batch": "*:batchGenerateContent *:asyncBatchEmbedContent batchPredictionJobs",
+    "google:tuning": "tuningJobs tunedModels",
     "bedrock:CreateModelInvocationJob": "model-invocation-job",
     "bedrock:StartAsyncInvoke": "async-invoke",
     "container": "containers",
@@ -64,15 +109,92 @@ _UNPRICED = {
     "document-parsing": "v2/parse",
     "legacy-completion": "v1/complete v1/summarize",
 }
-_ROUTES = [
-    ("/(" + paths.replace("*", "[^/]+").replace(" ", "|") + ")$", api)
-    for paths, api in (_READ | {paths: Unpriced(name) for name, paths in _UNPRICED.items()}).items()
-]
+_GETS: dict[str, Kind] = {
+    "responses/*": Free.RESPONSE,
+    "interactions/*": Free.INTERACTION,
+    "batches batches/*": Free.BATCH,
+    "files/*/content batches/*/results": Free.RESULTS,
+}
+# Paths that mean something else, or nothing, at other providers.
+_POSTS_BY_PROVIDER: dict[str, dict[str, Kind]] = {
+    "gcp.": {"decisions": GOOGLE_DECISIONS, "triggers/*/executions": Unpriced("google:trigger", turns=0)},
+    "mistral_ai": {
+        "v1/conversations v1/conversations/* v1/conversations/*/restart": Unpriced("hosted-agent"),
+        "v1/libraries/*/documents v1/libraries/*/documents/*/reprocess": Unpriced("document-indexing", turns=0),
+    },
+}
+_NOT_MODELS = frozenset(("count-tokens",))  # Vertex AI counts Claude's tokens under this name, for free
 
 
-@lru_cache(maxsize=256)
-def route(method: str, url: str) -> Api | None:
-    if method.lower() != "post":
-        return None
-    path = "/" + url.partition("?")[0].strip("/")
-    return next((api for pattern, api in _ROUTES if re.search(pattern, path)), None)
+@dataclass(frozen=True, slots=True)
+class Route:
+    """What a path says of a request."""
+
+    kind: Kind
+    base: str  # the part of the path before the API's own
+    model_in_path: str = ""  # as it is spelt there
+    streams: bool = False
+    id: str = ""
+
+    @property
+    def model(self) -> str:
+        return unquote(self.model_in_path)
+
+    def api(self, body: Json) -> Api:
+        kind = self.kind
+        assert not isinstance(kind, Free)
+        return kind if isinstance(kind, Api) else kind(self.model, body)
+
+
+def _rows() -> Iterator[tuple[str, str, str, Kind]]:
+    """The method, the provider's name or its start, the path and the kind."""
+    tables = [("POST", provider, table) for provider, table in _POSTS_BY_PROVIDER.items()]
+    unpriced: dict[str, Kind] = {paths: Unpriced(name) for name, paths in _UNPRICED.items()}
+    for method, provider, table in (*tables, ("POST", "", _POSTS | unpriced), ("GET", "", _GETS)):
+        for paths, kind in table.items():
+            yield from ((method, provider, path, kind) for path in paths.split())
+
+
+def _index() -> dict[tuple[str, str], list[tuple[str, str, Kind]]]:
+    """By the method and the path's last fixed word."""
+    index: dict[tuple[str, str], list[tuple[str, str, Kind]]] = {}
+    for method, provider, path, kind in _rows():
+        index.setdefault((method, re.split("[/:]", path.removesuffix("/*"))[-1]), []).append((provider, path, kind))
+    return index
+
+
+_INDEX = _index()
+
+
+def _candidates(method: str, path: str) -> list[tuple[str, str, Kind]]:
+    before, _, last = path.rpartition("/")
+    return _INDEX.get((method, last.rpartition(":")[2])) or _INDEX.get((method, before.rpartition("/")[2]), [])
+
+
+def may_have_route(method: str, target: str) -> bool:
+    """A quick look, which every HTTP request of the program goes through. `target` may have a query."""
+    return bool(_candidates(method, target.partition("?")[0].rstrip("/")))
+
+
+def find_route(method: str, path: str, provider: str = "") -> Route | None:
+    path = "/" + path.strip("/")
+    for prefix, pattern, kind in _candidates(method, path):
+        if provider.startswith(prefix) and (found := _compiled(pattern).search(path)):
+            model, ids = found.groupdict().get("model", ""), found.groups()
+            if model in _NOT_MODELS:
+                return None
+            streams = bool(model) and "stream" in path[found.end("model") :].lower()
+            return Route(kind, path[: found.start()], model, streams, ids[0] if ids else "")
+    return None
+
+
+def api_for(path: str) -> Api | None:
+    """The reader for a POST to a path that does not name the model."""
+    route = find_route("POST", path.partition("?")[0])
+    return route.kind if route is not None and isinstance(route.kind, Api) else None
+
+
+@cache
+def _compiled(pattern: str) -> re.Pattern[str]:
+    model = "(?P<model>.+)" if pattern.startswith("model/") else "(?P<model>[^/]+)"  # Bedrock's may be an ARN
+    return re.compile("/" + pattern.replace("*", "([^/]+)").replace("{model}", model) + "$")

@@ -108,7 +108,7 @@ def maximum_of(request):
 
 
 def open_holds():
-    return set(ledger._open_holds)
+    return set(ledger._open_entries)
 
 
 def wait_until(condition):

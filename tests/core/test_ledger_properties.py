@@ -9,7 +9,9 @@ import pytest
 
 from otel_budget import ErrorAgent, budget
 from otel_budget._budgets import ledger
-from otel_budget._budgets.budget import Budget, Demand, Hold
+from otel_budget._budgets.budget import Budget
+from otel_budget._budgets.decision import Send
+from otel_budget._budgets.hold import UNLIMITED, Demand
 from otel_budget._config.limits import Limits
 from otel_budget._usage import Charge, Tokens
 from tests.core.helpers import collect, failure, open_holds
@@ -31,19 +33,20 @@ def random_demand(rng):
         output_rate=choices * rng.choice([0, 333_333, 10_000_000]),
         choices=choices,
         least_output=rng.choice([output, min(output, 256)]),
-        stated=output < 128_000,
-        stream=rng.random() < 0.3,
+        floor=rng.choice([2048, 16_384, UNLIMITED]),
+        cut_risk=rng.choice([0, 0.1, 0.5, 1]),
     )
 
 
-def end_somehow(rng, hold, demand):
+def end_somehow(rng, entry, demand):
     """Returns the cost, tokens and turns that the call really used."""
+    hold = entry.hold
     ending = rng.choice(["answered", "in full", "failed", "never sent"])
     output = hold.output if ending == "in full" else rng.randint(0, hold.output)
     charge = Charge("model", Tokens(demand.input_tokens, output * demand.choices), demand.cost(output))
     billed = ending in ("answered", "in full")
-    assert ledger.settle(hold, [charge] * billed, sent=ending != "never sent", answer=("model", output))
-    assert not ledger.settle(hold, [charge])
+    assert ledger.settle(entry, [charge] * billed, sent=ending != "never sent", answer=("model", output))
+    assert not ledger.settle(entry, [charge])
     return charge.cost * billed, demand.tokens(output) * billed, demand.turns * (ending != "never sent")
 
 
@@ -55,16 +58,16 @@ def test_the_ledger_keeps_every_limit_of_a_tree_of_budgets():
         used, flying = {each: [0, 0, 0] for each in budgets}, []
         for step in range(120):
             if flying and (step >= 60 or rng.random() < 0.4):
-                hold, demand = flying.pop(rng.randrange(len(flying)))
-                amounts = end_somehow(rng, hold, demand)
-                for each in hold.budgets:
+                entry, demand = flying.pop(rng.randrange(len(flying)))
+                amounts = end_somehow(rng, entry, demand)
+                for each in entry.budgets:
                     used[each] = [a + b for a, b in zip(used[each], amounts, strict=True)]
             elif step < 60:
                 chain, demand = rng.choice([(root,), (root, right), (root, left, leaf)]), random_demand(rng)
-                verdict = ledger.reserve(chain, chain, demand, rng.choice([None, 1]))
-                if isinstance(verdict, Hold):
+                verdict = ledger.reserve(entry := ledger.Entry(chain), chain, demand, rng.choice([None, 1]))
+                if isinstance(verdict, Send):
                     assert demand.least_output <= verdict.output <= demand.output, seed
-                    flying.append((verdict, demand))
+                    flying.append((entry, demand))
                     sent, lowered = sent + 1, lowered + (verdict.output < demand.output)
                 else:
                     turned_away += 1

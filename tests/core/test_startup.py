@@ -3,6 +3,7 @@
 import sys
 from pathlib import Path
 
+import httpx2
 import openai
 import pytest
 from opentelemetry import trace
@@ -127,24 +128,23 @@ def test_skip_sdks_leaves_that_sdk_alone(app, telemetry):
         app.claude()
 
 
-class TestAHookPointThatHasMoved:
-    @pytest.fixture(autouse=True)
-    def moved(self, monkeypatch):
-        monkeypatch.delattr(openai._base_client.SyncAPIClient, "request")
+def test_limits_bind_when_an_sdks_hook_point_has_moved(app, provider, monkeypatch, caplog):
+    monkeypatch.setattr(openai.OpenAI, "request", openai._base_client.SyncAPIClient.request, raising=False)
+    monkeypatch.delattr(openai._base_client.SyncAPIClient, "request")
+    with pytest.raises(otel_budget.ErrorMaxTurns), otel_budget.budget(max_turns=2):
+        for _ in range(3):
+            app.chat()
+    assert provider.bill.requests == 2
+    assert "openai is new to otel-budget" in caplog.text
 
-    def test_is_logged_and_the_other_sdks_are_traced(self, app, caplog):
-        telemetry = Telemetry()
-        telemetry.instrument()
-        app.claude()
-        assert len(telemetry.calls) == 1
-        assert "openai are not traced" in caplog.text
 
-    def test_is_an_error_under_a_limit_unless_accepted(self):
-        with pytest.raises(ErrorAgent, match="skip_sdks"), otel_budget.budget(max_cost=1):
-            pass
-        with pytest.raises(ErrorAgent, match="skip_sdks"):
-            otel_budget.instrument(max_cost=1)
-        otel_budget.instrument(max_cost=1, skip_sdks=["openai"])
+def test_an_http_library_that_cannot_be_hooked_is_an_error_under_a_limit_unless_accepted(monkeypatch):
+    monkeypatch.delattr(httpx2.Client, "send")
+    with pytest.raises(ErrorAgent, match="skip_sdks"), otel_budget.budget(max_cost=1):
+        pass
+    with pytest.raises(ErrorAgent, match="skip_sdks"):
+        otel_budget.instrument(max_cost=1)
+    otel_budget.instrument(max_cost=1, skip_sdks=["httpx2"])
 
 
 def test_an_sdk_that_has_changed_is_named_and_the_others_are_hooked_once_without_httpx(tmp_path, provider):

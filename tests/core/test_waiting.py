@@ -51,28 +51,11 @@ async def test_parallel_calls_never_pass_the_turn_limit(app, provider):
     assert len(provider.requests) == 5
 
 
-async def test_a_job_that_fits_waits_and_loses_nothing(app, provider, telemetry, caplog):
-    provider.latency = 0.02
-    with budget(max_cost=0.3):
-        replies = await asyncio.gather(*(app.achat() for _ in range(12)))
-    assert {reply.choices[0].message.content for reply in replies} == {ANSWER}
-    assert not any(map(maximum_of, provider.requests))
-    assert sum("otel_budget.wait" in span.attributes for span in telemetry.calls) == 11
-    assert sum("max_output_tokens" in message for message in caplog.messages) == 1
-
-
 async def test_max_output_tokens_removes_the_wait(app, provider):
     meeting(provider, 12)
     with budget(max_cost=0.3, max_output_tokens=1000) as run:
         await asyncio.gather(*(app.achat() for _ in range(12)))
     assert run.usage.model_calls == 12
-
-
-async def test_calls_with_no_maximum_are_lowered_once_they_crowd_the_budget(app, provider):
-    meeting(provider, 8)
-    with budget(max_cost=5):
-        await asyncio.gather(*(app.achat(model="gpt-5") for _ in range(8)))
-    assert sorted(maximum_of(request) or 0 for request in provider.requests) == [0] + [32_768] * 7
 
 
 @pytest.mark.parametrize("maximum", [None, 10**9])
@@ -114,12 +97,11 @@ async def test_a_sync_call_on_the_event_loop_never_waits(app, provider):
     with budget(max_cost=0.012):
         stuck = asyncio.create_task(app.achat(max_tokens=600))
         await until(lambda: provider.requests)
-        with pytest.raises(ErrorBudget, match="reserved") as stop:
+        with pytest.raises(ErrorBusy, match="not spent") as stop:
             app.chat(max_tokens=600)
         stuck.cancel()
         await asyncio.wait([stuck])
-    assert stop.value.spent == 0
-    assert 0.0085 <= stop.value.reserved <= 0.012
+    assert stop.value.usage.total_cost_usd == 0
 
 
 def test_a_call_can_be_made_while_reading_a_lowered_stream(app, provider):
@@ -128,11 +110,11 @@ def test_a_call_can_be_made_while_reading_a_lowered_stream(app, provider):
         opening = next(stream)
         assert app.chat().choices[0].message.content == ANSWER
         assert text_of([opening, *stream]) == ANSWER
-    assert maximum_of(provider.requests[0]) <= 5750 / 2
+    assert maximum_of(provider.requests[0]) > 5000
     assert run.usage == Usage(2000, 1100, 2 * CALL_COST, 2)
 
 
-async def test_a_stream_that_nobody_reads_is_not_waited_for(app):
+async def test_a_stream_that_nobody_reads_is_read_for_its_owner(app):
     with budget(max_cost=0.06) as run:
         stream = await app.achat(stream=True)
         await asyncio.create_task(app.achat())
@@ -143,11 +125,11 @@ async def test_a_stream_that_nobody_reads_is_not_waited_for(app):
 def test_a_stream_whose_provider_is_slow_is_waited_for(app, provider):
     usage = {"prompt_tokens": 1000, "completion_tokens": 1}
     provider.script.append(Canned([chunk("a"), 1.3, chunk("b", "stop", usage=usage), "[DONE]"]))
-    with budget(max_cost=0.2), ThreadPoolExecutor() as pool:
+    with budget(max_cost=0.17), ThreadPoolExecutor() as pool:
         pool.submit(lambda: list(app.chat(stream=True)))
         wait_until(lambda: provider.requests)
         app.chat()
-    assert maximum_of(provider.requests[1]) is None
+    assert maximum_of(provider.requests[1]) > 8000
 
 
 async def test_streams_that_are_all_opened_before_any_is_read_finish(app, provider):

@@ -149,12 +149,12 @@ async def test_a_loop_with_no_maximum_stops_within_its_limit(caller):
     assert run.usage.total_cost_usd == pytest.approx(caller.server.bill.usd)
 
 
-def test_a_maximum_of_ours_that_the_model_rejects_is_withdrawn(bedrock):
+def test_a_maximum_of_ours_that_the_model_rejects_is_lowered_to_its_limit(bedrock):
     words = "The maximum tokens you requested exceeds the model limit of 2048."
     bedrock.server.script.append(Canned({"message": words}, 400, {"x-amzn-errortype": "ValidationException"}))
     with otel_budget.budget(max_cost=0.1):
         assert bedrock.sdk.text(bedrock.sdk.ask(bedrock.client)) == ANSWER
-    assert [bedrock.sdk.maximum(request) is None for request in bedrock.server.requests] == [False, True]
+    assert [bedrock.sdk.maximum(request) for request in bedrock.server.requests] == [4096, 2048]
 
 
 def test_the_maximum_is_never_lowered_below_the_thinking_budget(bedrock):

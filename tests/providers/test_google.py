@@ -222,14 +222,14 @@ def test_every_candidate_is_held(gemini):
     assert gemini.cost(1000, 4 * gemini.sdk.maximum(gemini.server.requests[0])) <= 0.01
 
 
-def test_a_maximum_of_ours_that_the_model_rejects_is_withdrawn(gemini):
+def test_a_maximum_of_ours_that_the_model_rejects_is_lowered_to_its_limit(gemini):
     words = (
-        "Unable to submit request because it has a maxOutputTokens value of 9000 but the supported range is 1 to 8193"
+        "Unable to submit request because it has a maxOutputTokens value of 9000 but the supported range is 1 to 8192"
     )
     gemini.server.script.append(Canned({"error": {"code": 400, "message": words, "status": "INVALID_ARGUMENT"}}, 400))
     with otel_budget.budget(max_cost=0.03):
         assert gemini.sdk.ask(gemini.client).text == ANSWER
-    assert [gemini.sdk.maximum(request) is None for request in gemini.server.requests] == [False, True]
+    assert gemini.sdk.maximum(gemini.server.requests[0]) > 8192 >= gemini.sdk.maximum(gemini.server.requests[1])
 
 
 def test_a_fallback_changes_the_model_in_the_url(gemini):

@@ -9,11 +9,11 @@ import pytest
 from otel_budget import _formats
 from otel_budget._calls.sizing import Sizing
 from otel_budget._formats import routes
-from otel_budget._formats.api import Reply
+from otel_budget._formats.api import Api, Reply
 from otel_budget._formats.batches import BATCHES
 from otel_budget._formats.endpoint import endpoint_at
 
-APIS = {f"{type(api).__name__}-{api.operation}": api for _, api in routes._ROUTES}
+APIS = {f"{type(api).__name__}-{api.operation}": api for *_, api in routes._rows() if isinstance(api, Api)}
 LEAVES = [None, True, False, 0, 1, -1, 550, 1.5, 1e300, "", [], {}]
 
 

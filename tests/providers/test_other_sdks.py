@@ -92,18 +92,18 @@ class TestCohere:
         return cohere.ClientV2(api_key="dummy", base_url=server.url)
 
     @pytest.mark.parametrize("streamed", [False, True])
-    def test_a_maximum_of_ours_that_the_model_rejects_is_taken_back(self, client, server, telemetry, streamed):
+    def test_a_maximum_of_ours_that_the_model_rejects_is_lowered(self, client, server, telemetry, streamed):
         words = "too many tokens: max tokens must be less than or equal to 8192, the maximum output for this model"
         server.script.append(Canned({"message": words}, 400))
         with otel_budget.budget(max_cost=0.3) as run:
             list((client.chat_stream if streamed else client.chat)(model=self.MODEL, messages=MESSAGES))
-        assert ["max_tokens" in request for request in server.requests] == [True, False]
+        assert server.requests[0]["max_tokens"] > server.requests[1]["max_tokens"] == 8192
         assert run.usage == otel_budget.Usage(1000, 550, 0.008, 1)
 
     def test_a_retry_is_the_same_turn(self, client, server, telemetry):
         server.script.append(Canned({"message": "busy"}, 429, {"retry-after": "0"}))
         with otel_budget.budget(max_turns=1) as run:
-            client.chat(model=self.MODEL, messages=(message for message in MESSAGES))
+            client.chat(model=self.MODEL, messages=MESSAGES)
         assert run.usage == otel_budget.Usage(1000, 550, 0.008, 1)
 
     def test_additional_body_parameters_cannot_raise_the_maximum(self, client, server, telemetry):

@@ -1,4 +1,4 @@
-"""The hook for Bedrock through botocore and aiobotocore. Calls to other AWS services cost one set lookup."""
+"""The adapter for Bedrock through botocore and aiobotocore. Calls to other AWS services cost one set lookup."""
 
 from __future__ import annotations
 
@@ -9,22 +9,29 @@ import inspect
 import io
 import json
 import sys
+from contextlib import suppress
 from typing import Any
 
-from otel_budget._calls.call import ACTIVE, Call
-from otel_budget._calls.scope import watching
-from otel_budget._calls.streams.items import ItemTap
-from otel_budget._calls.streams.reader import read_document
+from otel_budget._adapters.http.bodies import as_bytes
+from otel_budget._adapters.http.client import HttpRequest
+from otel_budget._adapters.http.exchange import SENDING, upper_layer
+from otel_budget._calls import attempts, failures
+from otel_budget._calls.answer import Receiver
+from otel_budget._calls.call import Call, Phase, refuse_if_limited
+from otel_budget._calls.scope import here, watching
+from otel_budget._calls.sizing import Sizing
+from otel_budget._calls.streams.body import StreamBody
+from otel_budget._calls.streams.items import ItemReader
 from otel_budget._formats import invoke_model
 from otel_budget._formats.api import Api
 from otel_budget._formats.converse import CONVERSE
 from otel_budget._formats.endpoint import endpoint_at
-from otel_budget._formats.fields import Json, as_object, parse_json
+from otel_budget._formats.fields import Json, as_object, merged, parse_json
 from otel_budget._formats.jobs import JOB
 from otel_budget._prices import catalog
-from otel_budget._util.faults import guard, report_fault
+from otel_budget._util.faults import guard
 from otel_budget._util.patch import Args, for_both, patch
-from otel_budget._util.sync import drive, driven
+from otel_budget._util.sync import drive
 
 _STREAMS = {"ConverseStream": "stream", "InvokeModelWithResponseStream": "body"}  # and where the reply has it
 _MODEL_CALLS = {"Converse", "InvokeModel", *_STREAMS}
@@ -59,57 +66,104 @@ def _is_bedrock(client: Any) -> bool:
     return bool(client.meta.service_model.service_name.startswith("bedrock"))
 
 
-class _Exchange(Call):
-    def __init__(self, client: Any, operation: str, params: Json, is_async: bool) -> None:
-        self.client, self.operation, self.params = client, operation, params
-        self.sent_edits: Json = {}
-        self.payload: Json | None = None  # InvokeModel's body
+class _Operation:
+    """One call of a botocore client. It is counted here and not at HTTP, since botocore signs each request."""
+
+    call: Call
+
+    def __init__(self, client: Any, name: str, params: Json, send: Any, is_async: bool) -> None:
+        self.client, self.name, self._params, self._send, self._is_async = client, name, params, send, is_async
+        self._sent_edits: Json = {}
+        self._payload: Json | None = None  # InvokeModel's body
+
+    async def run(self) -> Any:
+        scope, parent = here()
+        try:
+            sizing = self._size()
+        except Exception as fault:
+            refuse_if_limited(scope, "", fault)
+            return await self.send({})
+        self.call = Call(sizing, scope, parent, self._is_async, lambda: True)
+        self.call.admission.may_wait = upper_layer() is None
+        token = SENDING.set(self)
+        try:
+            return await attempts.send_once(self.call, self)
+        finally:
+            with suppress(ValueError):  # the coroutine was collected, in some other context
+                SENDING.reset(token)
+
+    async def send(self, edits: Json) -> Any:
+        result = self._send(self.name, self._edited(edits))
+        return await result if self._is_async else result
+
+    def status(self, response: Any) -> int:
+        return 200  # botocore raises for any other
+
+    async def read_error(self, response: Any) -> tuple[Any, str]:
+        return response, ""
+
+    async def receive(self, response: Any, receiver: Receiver) -> Any:
+        answer, metadata = receiver.answer, response.get("ResponseMetadata", {})
+        try:
+            if self.name in _STREAMS:
+                reader = (ItemReader if self._payload is None else _ChunkReader)(receiver)
+                _watch_events(response[_STREAMS[self.name]], reader, self._is_async)
+            elif self.name == "InvokeModel":
+                answer.read(await _read_ahead(response["body"], self._is_async))
+            else:
+                answer.take(response)
+        finally:  # even if the body is lost, the headers have its counts
+            with guard("reading a reply's headers"):
+                answer.reply.id = answer.reply.id or metadata.get("RequestId")
+                if self._payload is not None:
+                    answer.api.read_headers(metadata.get("HTTPHeaders", {}), answer.reply)
+        return response
+
+    def is_sending(self, request: HttpRequest) -> bool:
+        return request.origin.rpartition("//")[2] in self.client.meta.endpoint_url or "bedrock" in request.origin
+
+    async def send_below(self, request: HttpRequest) -> Any:
+        return await request.deliver(await request.send(None))
+
+    async def before_retry(self, error: BaseException | None, request: Json, operation: Any) -> None:
+        """botocore tries again after a read timeout, by default, while the model goes on and is billed."""
+        if not failures.may_be_billed(error):
+            return
+        self.call.phase = Phase.LOST
+        if (edits := await self.call.admit()) != self._sent_edits:
+            fresh = self.client._serializer.serialize_to_request(self._edited(edits), operation)
+            url = request["url"].replace(request["url_path"], fresh["url_path"])
+            request.update(body=fresh["body"], url_path=fresh["url_path"], url=url)
+
+    def _size(self) -> Sizing:
         api: Api
-        model = str(params.get("modelId"))
-        if operation in _JOBS:
-            api, body, model = JOB, {}, f"bedrock:{operation}"
-        elif operation.startswith("Converse"):
+        params, model = self._params, str(self._params.get("modelId"))
+        if self.name in _JOBS:
+            api, body, model = JOB, {}, f"bedrock:{self.name}"
+        elif self.name.startswith("Converse"):
             api, body = CONVERSE, {name: value for name, value in params.items() if name != "modelId"}
         else:
-            self.payload = _payload(params.get("body"))
-            api = invoke_model.reader_for(model, self.payload)
-            body = self.payload | {"serviceTier": params.get("serviceTier")}
-        body |= {"model": model, "stream": operation in _STREAMS}
-        super().__init__(api, endpoint_at(client.meta.endpoint_url, "aws.bedrock"), body, is_async)
+            self._payload = as_object(parse_json(as_bytes(params.get("body")) or _read_file(params.get("body"))))
+            api = invoke_model.reader_for(model, self._payload)
+            body = self._payload | {"serviceTier": params.get("serviceTier")}
+        request = api.read_request(body | {"model": model, "stream": self.name in _STREAMS})
+        return Sizing(api, endpoint_at(self.client.meta.endpoint_url, "aws.bedrock"), request)
 
-    def edited(self, edits: Json) -> Json:
-        self.sent_edits = edits
+    def _edited(self, edits: Json) -> Json:
+        self._sent_edits = edits
         if not edits:
-            return self.params
-        changes, params = dict(edits), dict(self.params)
+            return self._params
+        changes, params = dict(edits), dict(self._params)
         if "model" in changes:
             params["modelId"] = changes.pop("model")
-        return params | (changes if self.payload is None else {"body": json.dumps(self.payload | changes).encode()})
-
-    async def observe(self, result: Json) -> None:
-        self.answered = True
-        content = b""
-        try:
-            if self.operation == "InvokeModel":
-                content = await _read_ahead(result["body"], self.is_async)
-        finally:  # even if the body is lost, the headers have its counts
-            self._read(result, content)
-
-    def _read(self, result: Json, content: bytes) -> None:
-        with guard("reading a reply"):
-            if self.operation in _STREAMS:
-                _tap_events(self, result[_STREAMS[self.operation]])
-            elif self.operation == "InvokeModel":
-                read_document(self, content)
-            else:
-                self.read(result)
-            metadata = result.get("ResponseMetadata", {})
-            self.reply.id = self.reply.id or metadata.get("RequestId")
-            if self.payload is not None:
-                invoke_model.read_headers(metadata.get("HTTPHeaders", {}), self.reply)
+        if self._payload is None:
+            return merged(params, changes)
+        return params | {"body": json.dumps(merged(self._payload, changes)).encode()}
 
 
-class _ChunkTap(ItemTap):
+class _ChunkReader(ItemReader):
+    """For InvokeModel, which wraps each of the model's events in a chunk."""
+
     def event_in(self, item: Json) -> Any:
         return item.get("chunk", {}).get("bytes")
 
@@ -117,13 +171,13 @@ class _ChunkTap(ItemTap):
         return {"chunk": {"bytes": json.dumps(event).encode()}}
 
 
-def _payload(body: Any) -> Json:
-    if hasattr(body, "read"):  # botocore asks that a file be seekable
-        file, position = body, body.tell()
-        body = file.read()
-        file.seek(position)
-    content = body.encode(errors="replace") if isinstance(body, str) else body
-    return as_object(parse_json(bytes(content))) if isinstance(content, bytes | bytearray) else {}
+def _read_file(file: Any) -> bytes:
+    """botocore asks that a file be seekable."""
+    if not hasattr(file, "read"):
+        return b""
+    position, content = file.tell(), file.read()
+    file.seek(position)
+    return as_bytes(content) or b""
 
 
 async def _read_ahead(body: Any, is_async: bool) -> bytes:
@@ -145,17 +199,17 @@ async def _read_ahead(body: Any, is_async: bool) -> bytes:
     return content
 
 
-def _tap_events(call: _Exchange, stream: Any) -> None:
+def _watch_events(stream: Any, reader: ItemReader, is_async: bool) -> None:
     """A twin reads and parses, once. It does not refer to the caller's stream, which is freed when dropped."""
     twin = copy.copy(stream)
     twin._event_generator = twin._create_raw_event_generator()
-    tap = (ItemTap if call.payload is None else _ChunkTap)(call, stream)
+    body = StreamBody(reader, twin, is_async)
 
     def close() -> None:
-        tap.end()
+        body.close()
         twin.close()
 
-    stream._event_generator = tap.relay_async(twin) if call.is_async else tap.relay(twin)
+    stream._event_generator = aiter(body) if is_async else iter(body)
     stream._parse_event = _parsed_async if inspect.iscoroutinefunction(twin._parse_event) else _parsed
     stream.close = close
 
@@ -168,55 +222,27 @@ async def _parsed_async(event: Json) -> Json:
     return event
 
 
-def _open(client: Any, operation: str, params: Json, is_async: bool) -> _Exchange | None:
-    try:
-        return _Exchange(client, operation, params, is_async) if watching() and _is_bedrock(client) else None
-    except Exception as fault:
-        report_fault("reading a request", fault)
-        return None
-
-
 def _api_call(is_async: bool, wrapped: Any, client: Any, args: Args, kwargs: dict[str, Any]) -> Any:
-    operation = args[0] if args else kwargs.get("operation_name")
-    if operation not in _OPERATIONS:
+    name = args[0] if args else kwargs.get("operation_name")
+    if name not in _OPERATIONS or not watching() or not _is_bedrock(client):
         return wrapped(*args, **kwargs)
-    call = _open(client, operation, args[1] if len(args) > 1 else kwargs["api_params"], is_async)
-    if call is None:
-        return wrapped(*args, **kwargs)
-
-    async def send(edits: Json) -> Any:
-        result = wrapped(operation, call.edited(edits))
-        result = await result if is_async else result
-        await call.observe(result)
-        return result
-
-    return drive(call.run(driven(send, is_async)), is_async)
+    params = args[1] if len(args) > 1 else kwargs["api_params"]
+    return drive(_Operation(client, name, params, wrapped, is_async).run(), is_async)
 
 
 def _needs_retry(is_async: bool, wrapped: Any, endpoint: Any, args: Args, kwargs: dict[str, Any]) -> Any:
-    call = ACTIVE.get()
-    if not isinstance(call, _Exchange) or call.client._endpoint is not endpoint:
+    operation = upper_layer()
+    if not isinstance(operation, _Operation) or operation.client._endpoint is not endpoint:
         return wrapped(*args, **kwargs)
 
     async def steps() -> Any:
-        """botocore tries again after a read timeout, by default, while the model goes on and is billed."""
-        again = wrapped(*args, **kwargs)
-        again = await again if is_async else again
+        again = await wrapped(*args, **kwargs) if is_async else wrapped(*args, **kwargs)
         if again:
             given = inspect.signature(wrapped).bind(*args, **kwargs).arguments
-            if await call.before_retry(given.get("caught_exception")):
-                _edit_again(call, given["request_dict"], given["operation_model"])
-            call.sending()
+            await operation.before_retry(given.get("caught_exception"), given["request_dict"], given["operation_model"])
         return again
 
     return drive(steps(), is_async)
-
-
-def _edit_again(call: _Exchange, request: Json, operation: Any) -> None:
-    if (edits := call.edits.current()) != call.sent_edits:
-        fresh = call.client._serializer.serialize_to_request(call.edited(edits), operation)
-        url = request["url"].replace(request["url_path"], fresh["url_path"])
-        request.update(body=fresh["body"], url_path=fresh["url_path"], url=url)
 
 
 _API_CALL = for_both(_api_call)

@@ -1,40 +1,51 @@
-"""The hook for litellm. It sits where each request is posted, below caches, retries, fallbacks and the Router.
-
-Requests that litellm sends through the openai SDK do not come this way, and are that hook's.
-"""
+"""The adapter for litellm: it names the provider of each request, and keeps a limit's error from being retried."""
 
 from __future__ import annotations
 
 import importlib
 import re
 import sys
+from functools import lru_cache
 from typing import Any
 
-import wrapt
-
-from otel_budget._adapters.sdks.exchange import exchange, vendor_endpoint
-from otel_budget._adapters.sdks.litellm_passthrough import expect
-from otel_budget._adapters.sdks.litellm_wire import Post, Work, open_post, remember_signer, work_for
-from otel_budget._adapters.sdks.results import watch_results
+from otel_budget._adapters.http.sdk_call import Hint, SdkCall, announced, as_json
 from otel_budget._adapters.sdks.websockets import warn_if_limited, warn_when_opened
 from otel_budget._adapters.unwrap import stop_behind
+from otel_budget._calls import attempts
+from otel_budget._calls.answer import Receiver
 from otel_budget._calls.call import Call
-from otel_budget._calls.scope import watching
-from otel_budget._calls.streams.reader import read_document
-from otel_budget._calls.streams.sse import EventTap
-from otel_budget._errors import ErrorAgent
+from otel_budget._calls.scope import here, watching
+from otel_budget._calls.sizing import Sizing
+from otel_budget._formats.api import Api
+from otel_budget._formats.endpoint import endpoint_at
 from otel_budget._formats.fields import Json
 from otel_budget._formats.mistral import OCR
-from otel_budget._util.faults import guard, report_fault
+from otel_budget._formats.unknown import UNKNOWN_CHAT, UNKNOWN_EMBEDDINGS
+from otel_budget._formats.unpriced import Unpriced
+from otel_budget._util.faults import guard
 from otel_budget._util.patch import Args, for_both, patch
-from otel_budget._util.recent import Recent
-from otel_budget._util.sync import drive, driven
+from otel_budget._util.sync import drive
 
-_POSITIONAL = ("url", "data", "json", "params", "headers")
-# Other providers' batches are counted as unpriced when they are submitted, so their results are left alone.
-_RESULTS = re.compile(r"(?P<responses>.*/responses)/[^/]+(?:/cancel)?|(?P<claude>.*/messages/batches)/[^/]+/results")
-_UNANNOUNCED = Work()
-_announced: Recent[str, Work] = Recent(2_000)  # by URL, since not every provider passes its logger on to `post`
+_PAID_WORK = re.compile(
+    r"a?(?:(?P<chat>(?:text_)?completion|responses|anthropic_messages|generate_content(?:_stream)?|create_interaction)"
+    r"|(?P<embedding>embedding)"
+    r"|(?P<other>image_(?:generation|edit)|transcription|speech|rerank|ocr|search|extraction|create_video"
+    r"|video_(?:generation|remix|edit|extension)))"
+)
+_PROVIDERS = {  # where litellm's name is not the conventions'
+    "aiohttp_openai": "openai",
+    "azure": "azure.ai.openai",
+    "azure_ai": "azure.ai.inference",
+    "bedrock": "aws.bedrock",
+    "cohere_chat": "cohere",
+    "gemini": "gcp.gemini",
+    "mistral": "mistral_ai",
+    "ollama_chat": "ollama",
+    "together_ai": "together",
+    "vertex_ai": "gcp.vertex_ai",
+    "vertex_ai_beta": "gcp.vertex_ai",
+    "xai": "x_ai",
+}
 
 
 def install(module_name: str) -> None:
@@ -43,9 +54,8 @@ def install(module_name: str) -> None:
 
     handlers = module("llms.custom_httpx.http_handler")
     for handler, is_async in ((handlers.HTTPHandler, False), (handlers.AsyncHTTPHandler, True)):
-        patch(handler, "post", _POST[is_async])
-        patch(handler, "get", _GET[is_async])
-    patch(module("llms.custom_httpx.aiohttp_handler").BaseLLMAIOHTTPHandler, "_make_common_async_call", _aiohttp_post)
+        patch(handler, "post", _REQUEST[is_async])
+        patch(handler, "get", _REQUEST[is_async])
     logger = module("litellm_core_utils.litellm_logging").Logging
     patch(logger, "pre_call", _announce)
     patch(logger, "update_environment_variables", _warn_of_realtime)
@@ -62,22 +72,44 @@ def install(module_name: str) -> None:
         patch(module("rust_bridge.host.http_transport"), "sends_through_python", _send_through_python)
         patch(module("rust_bridge.runtime"), "run", _NATIVE[False])
         patch(module("rust_bridge.runtime"), "arun", _NATIVE[True])
-    wrapt.register_post_import_hook(lambda auth: patch(auth.SigV4Auth, "add_auth", _sign), "botocore.auth")
 
 
-def _work_of(logger: Any) -> Work:
+@lru_cache(maxsize=1024)
+def _hint(call_type: str, provider: str | None, model: str | None) -> Hint:
+    provider, kind = provider or "openai", _PAID_WORK.fullmatch(call_type)
+    api: Api | None = None
+    if kind is not None:
+        other = kind["other"] and Unpriced(f"{provider}:{kind['other']}", turns=0)
+        api = other or (UNKNOWN_CHAT if kind["chat"] else UNKNOWN_EMBEDDINGS)
+    return Hint(_PROVIDERS.get(provider, provider), (model or "").removeprefix(f"{provider}/"), api)
+
+
+def _hint_from(logger: Any) -> Hint:
     details = logger.model_call_details
     call_type = getattr(logger.call_type, "value", logger.call_type)
-    return work_for(str(call_type), details.get("custom_llm_provider"), details.get("model"))
+    return _hint(str(call_type), details.get("custom_llm_provider"), details.get("model"))
 
 
 def _announce(wrapped: Any, logger: Any, args: Args, kwargs: Json) -> Any:
+    """Not every provider passes its logger on to the HTTP handler, and the pass-through routes skip that handler."""
     result = wrapped(*args, **kwargs)
     with guard("reading a request"):
         if watching() and (url := (kwargs.get("additional_args") or {}).get("api_base")):
-            note = expect if "llm_passthrough_route" in str(logger.call_type) else _announced.put
-            note(str(url).partition("?")[0], _work_of(logger))
+            announced.put(str(url).partition("?")[0], _hint_from(logger))
     return result
+
+
+def _request(is_async: bool, wrapped: Any, _handler: Any, args: Args, kwargs: Json) -> Any:
+    hint = None
+    with guard("reading a request"):
+        if (logger := kwargs.get("logging_obj")) is not None:
+            hint = _hint_from(logger)
+        else:
+            url = str(args[0] if args else kwargs.get("url")).partition("?")[0]
+            hint = announced.get(url) or announced.get(url.rpartition("/")[0])  # a poll is announced without its id
+    if hint is None or not watching():  # such as a logging callback's request
+        return wrapped(*args, **kwargs)
+    return drive(SdkCall(hint, as_json).run(wrapped, args, kwargs, is_async), is_async)
 
 
 def _warn_of_realtime(wrapped: Any, logger: Any, args: Args, kwargs: Json) -> Any:
@@ -87,122 +119,45 @@ def _warn_of_realtime(wrapped: Any, logger: Any, args: Args, kwargs: Json) -> An
     return wrapped(*args, **kwargs)
 
 
-def _open(given: Json, is_async: bool) -> Post | None:
-    try:
-        if not watching():
-            return None
-        logger, url = given.get("logging_obj"), str(given["url"]).partition("?")[0]
-        return open_post(_announced.get(url, _UNANNOUNCED) if logger is None else _work_of(logger), given, is_async)
-    except Exception as fault:
-        report_fault("reading a request", fault)
-        return None
-
-
-def _post(is_async: bool, wrapped: Any, handler: Any, args: Args, kwargs: Json) -> Any:
-    given = dict(zip(_POSITIONAL, args, strict=False)) | kwargs
-    call = _open(given, is_async)
-    if call is None:  # it may cancel a background response
-        return _free_request(is_async, wrapped, handler, args, kwargs)
-    status_error = sys.modules["httpx"].HTTPStatusError
-    failures: list[Exception] = []
-
-    async def send(edits: Json) -> Any:
-        try:
-            response = wrapped(**call.edited(given, edits))
-            response = await response if is_async else response
-        except status_error as error:
-            failures.append(error)
-            return error.response
-        call.reply_headers = response.headers
-        return response
-
-    async def steps() -> Any:
-        response = await exchange(call, send) if is_async else exchange(call, driven(send, False))
-        if not response.is_success:
-            raise failures.pop()
-        return response
-
-    return drive(steps(), is_async)
-
-
-def _free_request(is_async: bool, wrapped: Any, _handler: Any, args: Args, kwargs: Json) -> Any:
-    """It is never refused, but may show the usage of work that was submitted earlier."""
-    url = str(args[0] if args else kwargs.get("url")).partition("?")[0]
-    if not watching() or (found := _RESULTS.fullmatch(url)) is None:
-        return wrapped(*args, **kwargs)
-
-    async def steps() -> Any:
-        response = await wrapped(*args, **kwargs) if is_async else wrapped(*args, **kwargs)
-        if (stop := _read_results(found, response, is_async)) is not None:
-            raise stop
-        return response
-
-    return drive(steps(), is_async)
-
-
-def _read_results(url: re.Match[str], response: Any, is_async: bool) -> ErrorAgent | None:
-    with guard("looking for batches and their results"):
-        if response.is_success:
-            base = url["responses"] or url["claude"]
-            work = _announced.get(url[0]) or _announced.get(base, _UNANNOUNCED)  # a poll is announced without its id
-            provider = "anthropic" if url["claude"] else work.provider
-            return watch_results(response, lambda: vendor_endpoint(base, provider), is_async)
-    return None
-
-
-async def _aiohttp_post(wrapped: Any, _handler: Any, args: Args, kwargs: Json) -> Any:
-    """`aiohttp_openai/` models have a transport of their own."""
-    call = _open({"url": kwargs.get("api_base"), "json": kwargs.get("data")}, is_async=True)
-    if call is None:
-        return await wrapped(*args, **kwargs)
-
-    async def send(edits: Json) -> Any:
-        response = await wrapped(*args, **kwargs | ({"data": kwargs["data"] | edits} if edits else {}))
-        call.answered = True
-        if kwargs.get("stream"):
-            response.content = _TappedBody(response.content, EventTap(call, response))
-        else:
-            read_document(call, await response.read())
-        return response
-
-    return await call.run(send)
-
-
-class _TappedBody:
-    def __init__(self, body: Any, tap: EventTap) -> None:
-        self._body, self._tap = body, tap
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._body, name)
-
-    def iter_any(self) -> Any:
-        return self._tap.relay_async(self._body.iter_any())
-
-
 def _send_through_python(wrapped: Any, _owner: Any, args: Args, kwargs: Json) -> Any:
     """litellm's native Messages route then posts through its HTTP handler, as it does for a caller's own client."""
     return watching() or wrapped(*args, **kwargs)
 
 
+class _NativeRequest:
+    """OCR and Bedrock's transcription are sent from native code, where no HTTP hook sees them."""
+
+    def __init__(self, send: Any, is_async: bool) -> None:
+        self._send, self._is_async = send, is_async
+
+    async def run(self, route: str, provider: str, model: str) -> Any:
+        hint = _hint(route, provider, model)
+        api = OCR if (route, provider) == ("ocr", "mistral") else hint.api
+        assert api is not None
+        endpoint = endpoint_at("mistral" if api is OCR else "", hint.provider)
+        call = Call(Sizing(api, endpoint, api.read_request({"model": hint.model})), *here(), self._is_async)
+        return await attempts.send_once(call, self)
+
+    async def send(self, edits: Json) -> Any:
+        return await self._send() if self._is_async else self._send()
+
+    def status(self, response: Any) -> int:
+        return 200
+
+    async def receive(self, response: Any, receiver: Receiver) -> Any:
+        receiver.answer.take({"usage_info": dict(getattr(response, "usage_info", None) or ())})
+        return response
+
+    async def read_error(self, response: Any) -> tuple[Any, str]:
+        return response, ""
+
+
 def _native(is_async: bool, wrapped: Any, _owner: Any, args: Args, kwargs: Json) -> Any:
-    """OCR and Bedrock's transcription never leave native code."""
-    call = None
-    with guard("reading a request"):
-        route, provider = args[0].route.value, args[0].provider
-        if route in ("ocr", "transcription") and watching():
-            work = work_for(route, provider, args[0].model)
-            api = OCR if (route, provider) == ("ocr", "mistral") else work.fallback
-            assert api is not None
-            call = Call(api, vendor_endpoint("", work.provider), {"model": work.model}, is_async, editable=False)
-    if call is None:
+    route = getattr(getattr(args[0], "route", None), "value", None) if args else None
+    if route not in ("ocr", "transcription") or not watching():
         return wrapped(*args, **kwargs)
-
-    async def send(_edits: Json) -> Any:
-        result = await wrapped(*args, **kwargs) if is_async else wrapped(*args, **kwargs)
-        call.read({"usage_info": dict(getattr(result, "usage_info", None) or ())})
-        return result
-
-    return drive(call.run(driven(send, is_async)), is_async)
+    request = _NativeRequest(lambda: wrapped(*args, **kwargs), is_async)
+    return drive(request.run(route, args[0].provider, args[0].model), is_async)
 
 
 def _keep_our_error(wrapped: Any, _owner: Any, args: Args, kwargs: Json) -> Any:
@@ -215,14 +170,6 @@ def _keep_our_error(wrapped: Any, _owner: Any, args: Args, kwargs: Json) -> Any:
     raise stop
 
 
-def _sign(wrapped: Any, signer: Any, args: Args, kwargs: Json) -> Any:
-    result = wrapped(*args, **kwargs)
-    if args and signer._service_name.startswith(("bedrock", "sagemaker")):
-        remember_signer(signer, args[0])
-    return result
-
-
 # Each is indexed by whether the call is async.
-_POST = for_both(_post)
-_GET = for_both(_free_request)
+_REQUEST = for_both(_request)
 _NATIVE = for_both(_native)

@@ -107,13 +107,9 @@ def _account_for(span: Span, node: traces.Node) -> None:
 
 
 def _charged_call_around(node: traces.Node) -> tuple[charged_calls.ChargedCall, ...]:
-    """For a tracer that sits between a hook and the SDK, and so ends its span before the hook ends the call."""
+    """For a tracer that sits between a hook and the network, and so ends its span before the hook ends the call."""
     call = node.call
-    if call is None or not call.answered:
-        return ()
-    if not call.streaming:
-        call.finish()
-    return () if call.charged_call is None else (call.charged_call,)
+    return () if call is None or call.charged_call is None else (call.charged_call,)
 
 
 def _show_cost(span: Span, known: Sequence[charged_calls.ChargedCall], with_usage: bool) -> None:

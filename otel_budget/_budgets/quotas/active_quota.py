@@ -10,10 +10,11 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any
 
-from otel_budget._budgets.budget import Budget, Hold
+from otel_budget._budgets.budget import Budget
+from otel_budget._budgets.hold import Hold
 from otel_budget._budgets.ledger import LOCK, note_answer
 from otel_budget._budgets.quotas.windows import window_bounds
-from otel_budget._budgets.stores.client import StoreClient
+from otel_budget._budgets.stores.client import Lease, StoreClient
 from otel_budget._budgets.stores.store import Account, Balance
 from otel_budget._budgets.wait_queue import WaitQueue
 from otel_budget._config.limits import Limits
@@ -101,19 +102,24 @@ class QuotaBudget(Budget):
             self.rule.answers.put(self.account[1:3], self.answers)
 
     @property
-    def line(self) -> WaitQueue:
+    def queue(self) -> WaitQueue | None:
+        return self.rule.store_client.lines.get(self.account[:3]) if self.rule.has_waited else None
+
+    def open_queue(self) -> WaitQueue:
         self.rule.has_waited = True
         return self.rule.store_client.lines.setdefault(self.account[:3], WaitQueue())
 
-    def wake(self) -> None:
-        if self.rule.has_waited and (line := self.rule.store_client.lines.get(self.account[:3])) is not None:
-            line.wake()
+    def local_holds(self) -> list[Hold]:
+        return [lease.hold for lease in self._leases()]
 
-    def busy(self, worker: int | None) -> bool:
-        """The store hears of idle streams late, and never of who reads them, so this process's own are taken off."""
-        ignored = sum(
-            any(account[:3] == self.account[:3] for account in lease.accounts)
-            for lease in self.rule.store_client.leases.copy().values()
-            if lease.hold.open and not lease.marked_idle and not lease.hold.worth_waiting_for(worker)
-        )
+    def worth_waiting_for(self, worker: int | None) -> bool:
+        """The store hears late of holds that will not end soon, so this process's own are taken off its count."""
+        ignored = sum(not lease.marked_idle and not lease.hold.worth_waiting_for(worker) for lease in self._leases())
         return self.busy_holds > ignored
+
+    def _leases(self) -> list[Lease]:
+        return [
+            lease
+            for lease in self.rule.store_client.leases.copy().values()
+            if lease.hold.open and any(account[:3] == self.account[:3] for account in lease.accounts)
+        ]

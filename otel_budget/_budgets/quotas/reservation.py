@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from otel_budget._budgets.budget import Hold
+from otel_budget._budgets.hold import Hold
 from otel_budget._budgets.quotas.active_quota import QuotaBudget
 from otel_budget._budgets.stores.backlog import Settle
 from otel_budget._budgets.stores.breaker import NotAsked

@@ -14,7 +14,7 @@ from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
-from otel_budget._budgets.budget import Hold
+from otel_budget._budgets.hold import Hold
 from otel_budget._budgets.stores.backlog import Backlog, Settle
 from otel_budget._budgets.stores.breaker import Breaker, NotAsked
 from otel_budget._budgets.stores.pool import Pool
@@ -204,7 +204,9 @@ class StoreClient:
     def _renew(self) -> None:
         old = time.monotonic() - _YOUNG_SECONDS
         leases = {name: lease for name, lease in self.leases.copy().items() if lease.started < old}
-        idle = {name: (reader := lease.hold.activity) is not None and reader.idle() for name, lease in leases.items()}
+        for lease in leases.values():  # another process may be waiting for it
+            lease.hold.read_ahead(only_if_idle=True)
+        idle = {name: not lease.hold.worth_waiting_for(None) for name, lease in leases.items()}
         if idle:
             self._breaker.ask(lambda _: self.store.renew(idle, lease=self.lease_seconds))
             for name, lease in leases.items():

@@ -7,15 +7,20 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from otel_budget._budgets.budget import Demand
-from otel_budget._calls.sizing import Sizing
+from otel_budget._budgets.hold import Demand
+from otel_budget._calls.pricing import GUESSED_RATES
+from otel_budget._calls.sizing import Sizing, UnknownSize
+from otel_budget._calls.state import state
 from otel_budget._calls.streams.lines import Lines
 from otel_budget._formats.api import Api
-from otel_budget._formats.batches import BATCH_RATES
+from otel_budget._formats.batches import BATCH_RATES, BATCHES
 from otel_budget._formats.endpoint import Endpoint
 from otel_budget._formats.fields import Json, as_object, as_text, parse_json
-from otel_budget._formats.routes import route
+from otel_budget._formats.messages import MESSAGES
+from otel_budget._formats.routes import api_for
 from otel_budget._formats.unpriced import Unpriced
+from otel_budget._prices.rates import Rates
+from otel_budget._usage import Tokens
 from otel_budget._util.recent import Recent
 
 PIECE = 1 << 20
@@ -53,7 +58,7 @@ class WorstCase:
         url = as_text(line.get("url")) or "/chat/completions"  # Together's lines have none
         if not (body := as_object(line.get("body"))):
             return
-        if (api := route("post", url)) is not None:
+        if (api := api_for(url)) is not None:
             self.add(api, body)
         elif url.endswith("/moderations"):  # free
             self._requests += 1
@@ -74,10 +79,49 @@ class WorstCase:
         return Demand(name, turns, total.input_tokens, total.input_cost, rough=rough)
 
 
+class BatchSizing(Sizing):
+    """A batch cannot be lowered to fit, so it holds the worst case of all its requests or is refused."""
+
+    is_batch = True
+    _worst: WorstCase | None = None
+
+    def __init__(self, endpoint: Endpoint, body: Json) -> None:
+        super().__init__(BATCHES, endpoint, BATCHES.read_request(body))
+        self.request.model, self.request.editable = "", False
+        self._body = body
+
+    def rates(self) -> Rates:
+        """Each request has its own. With none here, the batch would count as unpriced."""
+        return GUESSED_RATES
+
+    def demand(self, rates: Rates | None, turns: int, stated: int | None, lowerable: bool) -> Demand:
+        if (worst := self._worst or self._measure_requests()) is not None:
+            self._worst = worst
+            return worst.demand(turns, rough=self.careful_input is None)
+        if (allowance := state.prices.find(self.endpoint.url, BATCHES.operation)) is not None:
+            return Demand("a batch", turns, input_cost=allowance.cost(Tokens()))
+        raise UnknownSize(
+            f"this process has not measured its requests. Upload the file here, or read it first with"
+            f" client.files.content({self._file_id()!r})."
+            " If that is not possible, or the requests have no price, state what a batch should hold, here $5:"
+            ' instrument(prices={"batch": {"input": 0, "output": 0, "requests_per_1k": 5000}}).'
+        )
+
+    def _file_id(self) -> str:
+        return as_text(self._body.get("input_file_id")) or ""
+
+    def _measure_requests(self) -> WorstCase | None:
+        if "requests" not in self._body:
+            return measured_files.get(self._file_id())
+        worst = WorstCase(self.endpoint)
+        for params in BATCHES.requests_in(self._body):
+            worst.add(MESSAGES, params)
+        return worst
+
+
 def measure_upload(endpoint: Endpoint, file_id: str, file: Any) -> None:
-    """`file` has been sent: bytes, text, an open file, or one of those in an httpx tuple. It is left as it was."""
-    content = file[1] if isinstance(file, tuple) else file
-    content = content.encode() if isinstance(content, str) else content
+    """`file` has been sent: bytes, text or an open file. It is left as it was."""
+    content = file.encode() if isinstance(file, str) else file
     stream = io.BytesIO(content) if isinstance(content, bytes) else content
     worst, lines = WorstCase(endpoint), Lines()
     with suppress(AttributeError, OSError, ValueError):  # what cannot be rewound stays unmeasured

@@ -1,4 +1,4 @@
-"""Work that goes on at the provider after its request is answered, and the later requests that show its usage."""
+"""Work that goes on at the provider after its request has been answered: background responses and batches."""
 
 from __future__ import annotations
 
@@ -10,20 +10,18 @@ from time import perf_counter
 
 from opentelemetry.trace import INVALID_SPAN
 
-from otel_budget._budgets import ledger
-from otel_budget._budgets.budget import Demand, Hold
+from otel_budget._budgets.hold import OpenReply
 from otel_budget._budgets.stores.store import JOB_SECONDS, Amount
-from otel_budget._calls import accounting, thresholds
-from otel_budget._calls.call import Call
-from otel_budget._calls.deferred.batch_size import measured_files
+from otel_budget._calls import thresholds
+from otel_budget._calls.answer import Answer
+from otel_budget._calls.call import Call, Phase
 from otel_budget._calls.pricing import GUESSED_RATES
+from otel_budget._calls.scope import Scope
 from otel_budget._calls.sizing import Sizing
+from otel_budget._calls.span import CallSpan
 from otel_budget._calls.state import state
-from otel_budget._calls.streams.reader import Tap
-from otel_budget._formats.api import Api
-from otel_budget._formats.endpoint import Endpoint
-from otel_budget._formats.fields import as_object
-from otel_budget._formats.responses import STORED_RESPONSE
+from otel_budget._errors import ErrorAgent
+from otel_budget._formats.api import Api, Reply
 from otel_budget._usage import Charge
 from otel_budget._util.background import after_fork, fork_safe_lock, garbage
 from otel_budget._util.faults import guard
@@ -32,9 +30,7 @@ from otel_budget._util.recent import Recent
 _MOST_PENDING = 10_000
 _WRAPPED_ID = re.compile(r"litellm:custom_llm_provider:[^;]*;model_id:[^;]*;response_id:([^;]+)")
 
-pending: dict[str, Deferred] = {}  # by the provider's id, oldest first
-charged_lines: Recent[str, int] = Recent(100_000)  # of each batch's results
-batch_of_file: Recent[str, str] = Recent()  # by the id of its results
+pending: dict[str, Job] = {}  # by the provider's id, oldest first
 _concluded: Recent[str, Amount] = Recent()  # what the quota stores have been told of each job
 _charged_at: Recent[str, float] = Recent(100_000)  # by the id of a response
 lock = fork_safe_lock()
@@ -49,143 +45,93 @@ def inner_id(response_id: str) -> str:
     return found[1] if found else response_id
 
 
-class Deferred(Call):
-    """Keeps its hold until a `Fetch` sees the usage, which gets a second span. If none does, it is estimated.
+class Job:
+    """Keeps a call open, with its hold, until a later request shows what its work used. That gets a second span.
 
-    Its hold on quotas moves to the provider's id, where any process can replace it by the real amount.
+    The hold on quotas moves to the provider's id, where any process can replace it by the real amount.
     """
 
-    results_api: Api = STORED_RESPONSE
-    _waiting: Tap | None = None
+    def __init__(self, call: Call, results_api: Api) -> None:
+        self.call, self._results_api, self._is_batch = call, results_api, call.admission.sizing.is_batch
+        self.charges: list[Charge] = []  # of a batch, as its results are read
+        self._has_ended = False
+
+    @property
+    def answer(self) -> Answer:
+        return self.call.answer
+
+    def follow(self, stream: OpenReply) -> None:
+        self.call.follow(stream)
 
     def finish(self, error: BaseException | None = None) -> None:
-        garbage.run_safely(self._wait_or_finish, error)
+        """The request that submitted the work has ended."""
+        if not self._has_ended:
+            self._has_ended = True
+            garbage.run_safely(self._defer_or_finish, error)
 
-    def conclude(self, billed: bool = True) -> None:
-        if self._waiting is not None:
-            self.answered, self._in_flight = billed, False
-            self._waiting.end()
+    def conclude(self, reply: Reply | None = None) -> ErrorAgent | None:
+        """Charge the work. Returns the error to raise if our maximum cut it short.
 
-    def _wait_or_finish(self, error: BaseException | None) -> None:
-        key = self.reply.id and inner_id(self.reply.id)
-        if self._waiting is not None and self.answered:
-            self._open_second_span()
-        if self.answered and key is not None:
-            if _charged_at.get(key, 0) > self._sent_at:  # a poll got there before the stream did
-                self.answered = self._in_flight = False
-                self._hand_over_quotas(key)
-                if (amount := _concluded.get(key)) is not None:
-                    _tell_stores(self, key, amount)
-            elif self._waiting is None and not self.reply.finish_reasons:
-                self._wait(key, error)
-                return
-            else:
-                _charged_at.put(key, perf_counter())
-        if key is not None and pending.get(key) is self:
-            pending.pop(key, None)
-        super().finish(error)
+        With no `reply`, a background response is estimated. A batch is charged the results that were read here.
+        """
+        call = self.call
+        if self._is_batch and not self.charges:  # the run that reads its results will be charged
+            call.abandon()
+            return None
+        sizing = call.admission.sizing
+        sizing.api = self._results_api
+        if self._is_batch:
+            sizing.request.model = self.charges[0].model
+        call.answer, earlier = Answer(sizing.api), call.answer.reply
+        call.answer.reply = reply or earlier
+        call.start_span()
+        call.finish(charges=self.charges if self._is_batch else None)
+        return call.answer.stop
 
-    def _report(self, error: BaseException | None, tools: tuple[str, ...]) -> None:
-        if self._waiting is None or self.answered:  # or else there is no second span
-            super()._report(error, tools)
+    def _defer_or_finish(self, error: BaseException | None) -> None:
+        call, reply = self.call, self.call.answer.reply
+        key = inner_id(reply.id) if reply.id and call.phase is Phase.ANSWERED else None
+        if key is None:
+            call.finish(error)
+        elif _charged_at.get(key, 0) > call.sent_at:  # a poll got there before the stream did
+            self._hand_over_quotas(key)
+            if (amount := _concluded.get(key)) is not None:
+                _tell_stores(call.scope, key, amount)
+            call.finish(error, charges=())
+        elif reply.finish_reasons:
+            _charged_at.put(key, perf_counter())
+            call.finish(error)
+        else:
+            self._defer(key, error)
 
-    def _wait(self, key: str, error: BaseException | None) -> None:
-        with guard("recording a call"):
-            self._report(error, ())
-            self.span.end()
-        self.span, self.charges = INVALID_SPAN, []  # those of tries that timed out are settled
+    def _defer(self, key: str, error: BaseException | None) -> None:
+        call = self.call
+        call.end_span(error)
+        call.span, call.charges = CallSpan(call.scope, call.parent), []  # those of earlier attempts are settled
+        if (hold := call.admission.hold) is not None:
+            hold.deferred, hold.reply = True, None
         _concluded.pop(key, None)
         self._hand_over_quotas(key)
-        self._drop_prompt()
-        self._waiting = Tap(self, self)  # nobody reads it, so no call waits for it; and it ends at exit
+        with guard("measuring a request"):  # the work may run for a day, and an estimate needs only the prompt's size
+            whole = call.admission.sizing
+            bare = Sizing(whole.api, whole.endpoint, replace(whole.request, body={}))
+            bare.careful_input = whole.measure()
+            call.admission.sizing = bare
         if (earlier := pending.pop(key, None)) is not None:  # a replayed cassette gives the same id again
-            earlier.conclude(billed=False)
+            earlier.call.abandon()
         pending[key] = self
         _give_up_on_old()
 
     def _hand_over_quotas(self, key: str) -> None:
-        reservations, self.admission.reservations = self.admission.reservations, ()
+        call = self.call
+        reservations, call.admission.reservations = call.admission.reservations, ()
         for reservation in reservations:
             reservation.defer(
-                key, lambda budget, amount: thresholds.announce_for_quota(self.scope, self.span, budget, amount)
+                key, lambda budget, amount: thresholds.announce_for_quota(call.scope, call.span.span, budget, amount)
             )
 
-    def _drop_prompt(self) -> None:
-        """The work may run for a day, and an estimate needs only the size."""
-        with guard("measuring a request"):
-            whole = self.admission.sizing
-            bare = Sizing(whole.api, whole.endpoint, replace(whole.request, body={}))
-            bare.careful_input = whole.measure()
-            self.admission.sizing, self.document = bare, None
 
-    def _open_second_span(self) -> None:
-        sent_at = self._sent_at
-        self.api = self.admission.sizing.api = self.results_api
-        self._start()
-        self._sent_at, self.streaming, self.first_output = sent_at, False, None
-
-
-class Fetch(Call):
-    """A request for results. It is free, so it is never run or refused: a hook only shows it the response."""
-
-    def note_output(self) -> None:
-        pass
-
-    def finish(self, error: BaseException | None = None) -> None:
-        garbage.run_safely(self._account)
-
-    def account(self) -> None:
-        raise NotImplementedError
-
-    def charge_here(self, model: str) -> None:
-        """For work that another process submitted. Quotas are left out: the submitter's already hold it."""
-        admission = self.admission
-        admission.sizing.request.model = model
-        admission.cost_limit = accounting.has_cost_limit(admission.budgets, accounting.reservations_for(self.scope))
-        hold = ledger.reserve(admission.budgets, (), Demand(turns=0), None)
-        assert isinstance(hold, Hold)
-        admission.hold = hold
-        self._start()
-        super().finish()
-
-    def _account(self) -> None:
-        with guard("charging for results"):
-            self.account()
-
-
-class ResponseFetch(Fetch):
-    """Polls, resumes or cancels a response."""
-
-    def __init__(self, endpoint: Endpoint, response_id: str, stream: bool, is_async: bool) -> None:
-        super().__init__(STORED_RESPONSE, endpoint, {"stream": stream}, is_async)
-        self._id = inner_id(response_id)
-
-    @property
-    def lowered(self) -> bool:
-        job = pending.get(self._id)
-        return job is not None and job.lowered
-
-    def account(self) -> None:
-        reply = self.reply
-        if not reply.finish_reasons:
-            return
-        if (job := pending.pop(self._id, None)) is not None:
-            if reply.final or reply.error:  # or else it was cancelled, and is estimated from the time that it ran
-                job.reply = reply
-            job.conclude()
-            self.stop = job.stop
-            if job.charges:
-                conclude_quotas(self, self._id, job.charges)
-            return
-        # Any other stored response was charged when it was made. Only a background one can be streamed again.
-        in_background = self.asked.stream or as_object(self.document).get("background") is True
-        if in_background and reply.final and _claim(self._id):
-            self.charge_here(reply.model or "")
-            if self.charges:
-                conclude_quotas(self, self._id, self.charges)
-
-
-def conclude_quotas(fetch: Call, key: str, charges: Sequence[Charge]) -> None:
+def conclude_quotas(scope: Scope, key: str, charges: Sequence[Charge]) -> None:
     """`charges` are all that the job used. They replace its hold on the quotas that it was submitted under, if any."""
     quota_sets = state.quota_sets()
     if quota_sets and key not in _concluded:
@@ -195,29 +141,35 @@ def conclude_quotas(fetch: Call, key: str, charges: Sequence[Charge]) -> None:
             sum(one.tokens.input + one.tokens.output for one in charges),
         )
         _concluded.put(key, amount)
-        _tell_stores(fetch, key, amount)
+        _tell_stores(scope, key, amount)
 
 
-def _tell_stores(call: Call, key: str, amount: Amount) -> None:
-    scope = call.scope
-    for quota_set in state.quota_sets():
-        quota_set.conclude(
-            key, amount, lambda budget: thresholds.announce_for_quota(scope, INVALID_SPAN, budget, amount)
-        )
-
-
-def forget() -> None:
-    for job in list(pending.values()):
-        job.conclude()
-    for memory in (pending, charged_lines, batch_of_file, measured_files, _concluded, _charged_at):
-        memory.clear()
-
-
-def _claim(key: str) -> bool:
+def mark_charged(key: str) -> bool:
+    """Returns whether this response is charged for the first time."""
     with lock:
         first = key not in _charged_at
         _charged_at.put(key, perf_counter())
     return first
+
+
+def conclude_pending() -> None:
+    """The process is ending, so no usage will be seen."""
+    for key in list(pending):
+        if (job := pending.pop(key, None)) is not None:
+            job.conclude()
+
+
+def forget() -> None:
+    conclude_pending()
+    _concluded.clear()
+    _charged_at.clear()
+
+
+def _tell_stores(scope: Scope, key: str, amount: Amount) -> None:
+    for quota_set in state.quota_sets():
+        quota_set.conclude(
+            key, amount, lambda budget: thresholds.announce_for_quota(scope, INVALID_SPAN, budget, amount)
+        )
 
 
 def _give_up_on_old() -> None:
@@ -226,10 +178,10 @@ def _give_up_on_old() -> None:
             key, job = next(iter(pending.items()))
         except (StopIteration, RuntimeError):  # another thread changed it, and the next submission will look again
             return
-        if len(pending) <= _MOST_PENDING and perf_counter() - job._sent_at < JOB_SECONDS:
+        if len(pending) <= _MOST_PENDING and perf_counter() - job.call.sent_at < JOB_SECONDS:
             return
-        pending.pop(key, None)
-        job.conclude()
+        if pending.pop(key, None) is not None:
+            job.conclude()
 
 
 after_fork(pending.clear)

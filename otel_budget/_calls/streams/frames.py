@@ -9,8 +9,8 @@ from collections.abc import Iterator
 
 import orjson
 
-from otel_budget._calls.call import Call
-from otel_budget._calls.streams.items import ItemTap
+from otel_budget._calls.answer import Receiver
+from otel_budget._calls.streams.items import ItemReader
 from otel_budget._formats.fields import Json
 
 CONTENT_TYPE = "application/vnd.amazon.eventstream"
@@ -21,11 +21,11 @@ _EVENT_TYPE = re.compile(rb":(?:event|exception)-type\x07\x00(.)", re.S)
 _CHUNK = re.compile(rb'"bytes" ?: ?"([^"]*)"')
 
 
-class FrameTap(ItemTap):
+class FrameReader(ItemReader):
     """InvokeModel wraps each of the model's events in a `chunk`, as base64. Converse names each in a header."""
 
-    def __init__(self, call: Call, owner: object) -> None:
-        super().__init__(call, owner)
+    def __init__(self, receiver: Receiver) -> None:
+        super().__init__(receiver)
         self._buffer = bytearray()
 
     def feed(self, item: bytes) -> Iterator[bytes]:
@@ -55,7 +55,7 @@ class FrameTap(ItemTap):
             return None
         kind = item[header.end() : header.end() + header[1][0]]
         if kind.endswith(b"Exception"):
-            self.call.reply.error = kind.decode()
+            self.answer.reply.error = kind.decode()
             return None
         if kind != b"chunk":
             return b'{"%s":%s}' % (kind, item[start:-_CHECKSUM])

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from otel_budget._calls.call import Call
+from otel_budget._calls.answer import Receiver
 from otel_budget._calls.sizing import output_seen
-from otel_budget._calls.streams.reader import AnswerTap
+from otel_budget._calls.streams.reader import EventReader
 from otel_budget._formats.api import Event, Reply
 from otel_budget._formats.fields import Json, parse_json
 from otel_budget._util.faults import report_fault
@@ -15,14 +15,14 @@ from otel_budget._util.faults import report_fault
 _SAMPLES = 512  # skipped events kept to estimate the output, should the usage never come
 
 
-class ItemTap(AnswerTap):
-    """Items pass unchanged, except for the end of an answer that we object to. By default each is a dict."""
+class ItemReader(EventReader):
+    """Items pass unchanged, except for the end of an answer that a limit refuses. By default each is a dict."""
 
-    def __init__(self, call: Call, owner: object) -> None:
-        super().__init__(call, owner)
+    def __init__(self, receiver: Receiver) -> None:
+        super().__init__(receiver)
         self._sample: list[bytes] = []
         self._skipped = 0
-        call.seen = self._output_seen
+        self.answer.estimate_output = self._output_seen
 
     def event_in(self, item: Any) -> Any:
         """The item's event: parsed, or as bytes of JSON, which are parsed only if they matter."""
@@ -33,7 +33,7 @@ class ItemTap(AnswerTap):
 
     def feed(self, item: Any) -> Iterable[Any]:
         self.position += 1
-        reply = self.call.reply
+        reply = self.answer.reply
         try:
             event = self.event_in(item)
             if type(event) is bytes:
@@ -54,9 +54,9 @@ class ItemTap(AnswerTap):
 
     def _read(self, item: Any, event: Json) -> list[Any]:
         kind = self._take_in(event)
-        if kind is Event.CONTENT or not (self._withheld or self._objects()):
+        if kind is Event.CONTENT or not (self._withheld or self._is_unacceptable()):
             return [item]
-        split = self.call.api.split_closing(event)
+        split = self.answer.api.split_closing(event)
         self._withheld.append(item if split is None else self.item_for(split[1], item))
         return [] if split is None else [self.item_for(split[0], item)]
 
@@ -71,5 +71,5 @@ class ItemTap(AnswerTap):
         sample = Reply()
         for event in map(parse_json, self._sample):
             if type(event) is dict:
-                self.call.api.read_event(event, sample)
-        return output_seen(self.call.reply) + output_seen(sample) * self._skipped // max(len(self._sample), 1)
+                self.answer.api.read_event(event, sample)
+        return output_seen(self.answer.reply) + output_seen(sample) * self._skipped // max(len(self._sample), 1)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from otel_budget._calls.call import Call
-from otel_budget._calls.streams.items import ItemTap
+from otel_budget._calls.answer import Receiver
+from otel_budget._calls.streams.items import ItemReader
 
 
 class Lines:
@@ -27,9 +27,11 @@ class Lines:
         return line
 
 
-class LineTap(ItemTap):
-    def __init__(self, call: Call, owner: object) -> None:
-        super().__init__(call, owner)
+class LineReader(ItemReader):
+    """For Ollama and for Cohere's first API."""
+
+    def __init__(self, receiver: Receiver) -> None:
+        super().__init__(receiver)
         self._lines = Lines()
 
     def feed(self, item: bytes) -> Iterator[bytes]:

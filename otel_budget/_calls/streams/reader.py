@@ -1,75 +1,59 @@
-"""Watches a body on its way to the caller, who keeps the SDK's own objects."""
+"""Reads a streamed reply as it passes on its way to the caller."""
 
 from __future__ import annotations
 
-import sys
-import weakref
 from collections import deque
-from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator
+from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
+from time import perf_counter
 from typing import Any
 
-from otel_budget._budgets.budget import Activity
-from otel_budget._calls.call import Call
+from otel_budget._calls.answer import Receiver
 from otel_budget._formats.api import Event
-from otel_budget._formats.fields import Json, parse_json
-from otel_budget._util.background import after_fork, garbage
-from otel_budget._util.faults import guard
-from otel_budget._util.sync import current_worker
+from otel_budget._formats.fields import Json
 
-SKIMMED = 512  # bytes
-_SAMPLED = 1024  # chunks
-
-_open_taps: set[Tap] = set()
+_SHORT_CHUNK = 512  # bytes
+_SAMPLED_CHUNKS = 1024
 
 
-class Tap(Activity):
-    """Ends its call exactly once: at the end of the body, on close, on an error, or when the body is dropped.
+class StreamReader:
+    """Passes a stream's items on, and ends its call when they end. By itself it reads nothing of them.
 
-    A subclass reads the items in `feed`. `owner` is the object whose collection means that nobody will read on.
+    A subclass knows how one kind of stream is framed, and reads the items in `feed`.
     """
 
-    def __init__(self, call: Call, owner: object) -> None:
-        super().__init__(current_worker())
-        self.call = call
-        self.relaying = False
-        # While set, a short chunk with one of these endings and nothing worth parsing skips `feed`, to save its call.
-        self.skims: tuple[bytes, ...] = ()
-        self.sample: deque[bytes] = deque(maxlen=_SAMPLED)  # to estimate the output, should the usage never come
-        self.on_end: Callable[[], object] | None = None
-        garbage.start()
-        self._finalizer = weakref.finalize(owner, self.end)
-        self._finalizer.atexit = False
-        _open_taps.add(self)
-        call.follow(self)
+    position = 0  # how far it has read, in bytes or items
+    # While this is set, a short chunk with one of these endings and nothing worth parsing does not go through `feed`.
+    skipped_endings: tuple[bytes, ...] = ()
+
+    def __init__(self, receiver: Receiver) -> None:
+        self.receiver, self.answer = receiver, receiver.answer
+        self.sample: deque[bytes] = deque(maxlen=_SAMPLED_CHUNKS)  # to estimate the output if the usage never comes
+        self.ended = False
 
     def feed(self, item: Any) -> Iterable[Any]:
-        """Read an item, advance `position`, and return what the caller gets. Raises only the call's `stop`."""
-        raise NotImplementedError
+        """Read an item, advance `position`, and return what the caller gets. It raises only the answer's `stop`."""
+        self.position += len(item)
+        return (item,)
 
     def drain(self) -> Iterable[Any]:
-        """The body has ended. Read and return whatever was kept back."""
+        """The stream has ended. Read and return whatever was kept back."""
         return ()
 
     def kept_back(self) -> Iterable[Any]:
-        """The body has failed. What the caller would have had by now, were it not for us."""
+        """The stream has failed. Return what the caller would have had by now, were it not for us."""
         return ()
 
     def relay(self, items: Iterable[Any]) -> Iterator[Any]:
-        feed, marked, note = self._begin()
-        skims = self.skims
+        matters, keep, endings = self.answer.api.worth_parsing.search, self.sample.append, self.skipped_endings
         try:
             for item in items:
-                if skims and (size := len(item)) <= SKIMMED and item.endswith(skims) and not marked(item):
+                if endings and (size := len(item)) <= _SHORT_CHUNK and item.endswith(endings) and not matters(item):
                     self.position += size
-                    note(item)
-                    self.reading = False
+                    keep(item)
                     yield item
                 else:
-                    for piece in feed(item):
-                        self.reading = False
-                        yield piece
-                    skims = self.skims
-                self.reading = True
+                    yield from self.feed(item)
+                    endings = self.skipped_endings
             yield from self._last_pieces()
         except BaseException as error:
             self.end(error)
@@ -78,119 +62,59 @@ class Tap(Activity):
             raise
 
     async def relay_async(self, items: AsyncIterable[Any]) -> AsyncIterator[Any]:
-        feed, marked, note = self._begin()
-        skims = self.skims
+        matters, keep, endings = self.answer.api.worth_parsing.search, self.sample.append, self.skipped_endings
         try:
             async for item in items:
-                if skims and (size := len(item)) <= SKIMMED and item.endswith(skims) and not marked(item):
+                if endings and (size := len(item)) <= _SHORT_CHUNK and item.endswith(endings) and not matters(item):
                     self.position += size
-                    note(item)
-                    self.reading = False
+                    keep(item)
                     yield item
                 else:
-                    for piece in feed(item):
-                        self.reading = False
+                    for piece in self.feed(item):
                         yield piece
-                    skims = self.skims
-                self.reading = True
+                    endings = self.skipped_endings
             for piece in self._last_pieces():
                 yield piece
         except BaseException as error:
             self.end(error)
-            if isinstance(error, GeneratorExit) and hasattr(items, "aclose"):
-                await items.aclose()
             for piece in self.kept_back() if isinstance(error, Exception) else ():
                 yield piece
             raise
 
-    def closed(self) -> None:
-        """HTTP libraries also close a body from inside the last read, and then `relay` has more to do."""
-        if not self.reading:
-            self.end(None if self.call.reply.finish_reasons else sys.exception())
-
     def end(self, error: BaseException | None = None) -> None:
-        if self._finalizer.detach() or self in _open_taps:
-            _open_taps.discard(self)
-            self.reading = False
-            on_end, self.on_end = self.on_end, None  # it refers to the tap, and a cycle would keep the prompt alive
-            if on_end is not None:
-                on_end()
-            self.call.finish(error)
-            self.call.seen = None
+        if not self.ended:
+            self.ended = True
+            self.receiver.finish(error)
 
-    def _begin(self) -> tuple[Callable[[Any], Any], ...]:
-        self.reader, self.reading, self.relaying = current_worker(), True, True
-        return self.feed, self.call.api.worth_parsing.search, self.sample.append
+    def raise_stop(self) -> None:
+        stop, self.answer.stop = self.answer.stop, None
+        if stop is not None:
+            stop.response = self.answer.document
+            raise stop
 
     def _last_pieces(self) -> Iterator[Any]:
-        self.reading = False
         yield from self.drain()
         self.end()
         self.raise_stop()
 
-    def raise_stop(self) -> None:
-        stop, self.call.stop = self.call.stop, None
-        if stop is not None:
-            stop.response = self.call.document
-            raise stop
 
+class EventReader(StreamReader):
+    """For a stream of a model's events. Most are passed on unparsed, and the closing ones can be kept back."""
 
-class AnswerTap(Tap):
-    """For a stream of events. Most are passed on unparsed, and the closing ones can be kept back."""
-
-    def __init__(self, call: Call, owner: object) -> None:
-        super().__init__(call, owner)
-        self._search = call.api.worth_parsing.search
-        self._wants_all = call.wants_every_event
-        self._may_object = call.lowered or call.watches_repeats
+    def __init__(self, receiver: Receiver) -> None:
+        super().__init__(receiver)
+        self._search = self.answer.api.worth_parsing.search
         self._parses_all = True  # until the first output, and again near the end
         self._withheld: list[Any] = []
 
     def _take_in(self, event: Json) -> Event:
-        call, reply = self.call, self.call.reply
-        kind = call.api.read_event(event, reply)
-        if call.first_output is None and reply.parts:
-            call.note_output()
-        self._parses_all = self._wants_all or call.first_output is None or bool(reply.finish_reasons)
+        answer, reply = self.answer, self.answer.reply
+        kind = answer.api.read_event(event, reply)
+        if answer.first_output_at is None and reply.parts:
+            answer.first_output_at = perf_counter()
+        self._parses_all = answer.needs_every_event or answer.first_output_at is None or bool(reply.finish_reasons)
         return kind
 
-    def _objects(self) -> bool:
-        return self._may_object and self.call.objects()
-
-
-class DocumentTap(Tap):
-    """For one JSON document that the caller reads at its own pace."""
-
-    def __init__(self, call: Call, owner: object) -> None:
-        super().__init__(call, owner)
-        self._chunks: list[bytes] = []
-
-    def feed(self, item: bytes) -> Iterable[bytes]:
-        self.position += len(item)
-        self._chunks.append(item)
-        return (item,)
-
-    def drain(self) -> Iterable[bytes]:
-        read_document(self.call, b"".join(self._chunks))
-        self._chunks.clear()
-        return ()
-
-
-def read_document(call: Call, content: bytes) -> None:
-    with guard("reading a reply"):
-        call.read(parse_json(content))
-
-
-def end_open_streams() -> None:
-    for tap in list(_open_taps):
-        tap.end()
-
-
-def _disown_streams() -> None:
-    """They are the parent's to settle."""
-    for tap in _open_taps:
-        tap._finalizer.detach()
-    _open_taps.clear()
-
-
-after_fork(_disown_streams)
+    def _is_unacceptable(self) -> bool:
+        judge = self.answer.is_unacceptable
+        return judge is not None and judge(self.answer.reply)

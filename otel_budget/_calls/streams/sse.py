@@ -6,9 +6,9 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 
-from otel_budget._calls.call import Call
+from otel_budget._calls.answer import Receiver
 from otel_budget._calls.sizing import output_seen
-from otel_budget._calls.streams.reader import SKIMMED, AnswerTap, read_document
+from otel_budget._calls.streams.reader import EventReader
 from otel_budget._formats.api import Event, Reply
 from otel_budget._formats.fields import Json, parse_json
 from otel_budget._util.faults import report_fault
@@ -16,19 +16,18 @@ from otel_budget._util.faults import report_fault
 _ENDINGS = (b"\n\n", b"\n\r\n", b"\r\r")
 _ENDING = re.compile(rb"\n\r?\n|\r\r")
 _SAMPLE_BYTES = 128 * 1024
-_PIECE, _WATCHED_PIECE = 8192, SKIMMED  # handed over at a time, so that a slow reader still shows as reading
 
 
-class EventTap(AnswerTap):
-    """Bytes pass unchanged, except for a usage event that only we asked for, and the end of an answer we object to."""
+class ServerSentEventReader(EventReader):
+    """Bytes pass unchanged, except for a usage event that only we asked for, and the end of a refused answer."""
 
-    def __init__(self, call: Call, owner: object) -> None:
-        super().__init__(call, owner)
-        self._hides_usage = call.edits.asks_for_usage
-        self._edits = self._hides_usage or self._may_object
+    def __init__(self, receiver: Receiver) -> None:
+        super().__init__(receiver)
+        self._hides_usage = self.answer.hides_usage
+        self._edits = self._hides_usage or self.answer.is_unacceptable is not None
         self._broken = self._has_events = False
         self._partial = bytearray()
-        call.seen = self._output_seen
+        self.answer.estimate_output = self._output_seen
 
     def feed(self, item: bytes) -> Iterable[bytes]:
         if self.position < _SAMPLE_BYTES:
@@ -38,8 +37,8 @@ class EventTap(AnswerTap):
 
     def drain(self) -> Iterable[bytes]:
         if self._partial and not self._has_events:  # the host ignored `stream`
-            read_document(self.call, bytes(self._partial))
-        if self.call.reply.done and not self._partial and not self._withheld:
+            self.answer.read(bytes(self._partial))
+        if self.answer.reply.done and not self._partial and not self._withheld:
             return ()
         return self._read(b"", last=True)
 
@@ -54,19 +53,15 @@ class EventTap(AnswerTap):
                 self._broken = True
                 output = self._release() + events + self._partial if self._edits else chunk
                 report_fault("reading a stream", fault)
-            self.skims = () if self._parses_all or self._partial or self._broken else _ENDINGS
-        ended = self.call.reply.done or last
+            self.skipped_endings = () if self._parses_all or self._partial or self._broken else _ENDINGS
+        ended = self.answer.reply.done or last
         if ended:
             self.end()
             withheld = self._release()
-            if self.call.stop is None:
+            if self.answer.stop is None:
                 output += withheld
-        start = 0
-        while start < len(output):
-            size = len(output) if ended else _WATCHED_PIECE if self.watched else _PIECE
-            yield output[start : start + size]
-            start += size
-            self.ticks += 1
+        if output:
+            yield output
         if ended:
             self.raise_stop()
 
@@ -103,21 +98,21 @@ class EventTap(AnswerTap):
 
     def _read_event(self, raw: bytes) -> bytes:
         """Returns what the caller gets of it."""
-        call, reply = self.call, self.call.reply
+        reply = self.answer.reply
         event = _parse(data := _data(raw))
         if event is None or reply.done:
             reply.done = reply.done or data.startswith(b"[DONE]")
             return self._withhold(raw) if self._withheld else raw
         self._has_events = True
         kind = self._take_in(event)
-        objects = kind is not Event.CONTENT and self._objects()
+        refused = kind is not Event.CONTENT and self._is_unacceptable()
         if kind is Event.USAGE and self._hides_usage:
-            return b"" if objects else self._release()
-        if kind is Event.CONTENT and self._withheld and not self._objects():
+            return b"" if refused else self._release()
+        if kind is Event.CONTENT and self._withheld and not self._is_unacceptable():
             return self._release() + raw  # in the order that they came
-        if kind is Event.CONTENT or not (objects or self._withheld or self._awaits_usage()):
+        if kind is Event.CONTENT or not (refused or self._withheld or self._awaits_usage()):
             return raw
-        split = call.api.split_closing(event) if objects else None
+        split = self.answer.api.split_closing(event) if refused else None
         if split is None:
             return self._withhold(raw)
         content, closing = (b"data: %s\n\n" % json.dumps(half).encode() for half in split)
@@ -125,11 +120,11 @@ class EventTap(AnswerTap):
 
     def _awaits_usage(self) -> bool:
         """Callers stop reading at the closing event, so it waits for the usage that follows at once."""
-        reply, choices = self.call.reply, self.call.asked.choices
+        reply, choices = self.answer.reply, self.answer.choices
         return self._hides_usage and not reply.final and len(reply.finish_reasons) >= choices
 
     def kept_back(self) -> Iterable[bytes]:
-        return (self._release(),) if self._withheld and self.call.stop is None else ()
+        return (self._release(),) if self._withheld and self.answer.stop is None else ()
 
     def _release(self) -> bytes:
         withheld, self._withheld = self._withheld, []
@@ -143,8 +138,8 @@ class EventTap(AnswerTap):
         sample, reply = b"".join(self.sample)[: 2 * _SAMPLE_BYTES], Reply()
         for raw in _ENDING.split(sample):
             if (event := _parse(_data(raw))) is not None:
-                self.call.api.read_event(event, reply)
-        return max(output_seen(self.call.reply), output_seen(reply) * self.position // max(len(sample), 1))
+                self.answer.api.read_event(event, reply)
+        return max(output_seen(self.answer.reply), output_seen(reply) * self.position // max(len(sample), 1))
 
 
 def _after_last_ending(data: bytes | bytearray, start: int, end: int) -> int:

@@ -1,0 +1,195 @@
+"""The hook for aiohttp's client."""
+
+from __future__ import annotations
+
+import asyncio
+import sys
+from collections.abc import AsyncIterator, Mapping
+from functools import cache
+from typing import Any
+
+from otel_budget._adapters.http.bodies import Form, Replay, as_bytes, decompress, form_of, peek_file
+from otel_budget._adapters.http.client import Edited, HttpRequest
+from otel_budget._adapters.http.exchange import intercept, may_matter, upper_layer
+from otel_budget._calls.streams.body import StreamBody
+from otel_budget._calls.streams.compressed import reader_of_raw
+from otel_budget._calls.streams.reader import StreamReader
+from otel_budget._util.patch import Args, patch
+
+_BUFFER_LIMIT = 2**16
+
+
+def install(module_name: str) -> None:
+    patch(sys.modules[module_name].ClientSession, "_request", _request)
+
+
+def _request(wrapped: Any, session: Any, args: Args, kwargs: dict[str, Any]) -> Any:
+    options = dict(zip(("method", "str_or_url"), args, strict=False)) | kwargs
+    if not may_matter(str(options.get("method")).upper(), str(options.get("str_or_url"))):
+        return wrapped(*args, **kwargs)
+    try:
+        request = AiohttpRequest(session, wrapped, options)
+    except (ValueError, TypeError, AssertionError):  # a bad URL, which is for aiohttp to report
+        return wrapped(*args, **kwargs)
+    return intercept(request)
+
+
+class AiohttpRequest(HttpRequest):
+    """The arguments of a session's request."""
+
+    is_async = True
+    _content: bytes | None = None
+
+    def __init__(self, session: Any, send: Any, options: dict[str, Any]) -> None:
+        self._session, self._send = session, send
+        self.method, self._url = options.pop("method").upper(), options.pop("str_or_url")
+        url = session._build_url(self._url)
+        self.origin, self.target, self._options = str(url.origin()), url.raw_path_qs, options
+        asked = options.get("raise_for_status")
+        self._raises = session.raise_for_status if asked is None else asked
+
+    def headers(self) -> Mapping[str, str]:
+        pairs = (*self._session.headers.items(), *_multidict(self._options.get("headers") or ()).items())
+        return {name.lower(): value for name, value in pairs}
+
+    def content_at_hand(self) -> bytes | None:
+        if self._content is None:
+            document, data = self._options.get("json"), self._options.get("data")
+            if document is not None:
+                data = self._session.json_serialize(document)
+            elif isinstance(data, sys.modules["aiohttp"].BytesPayload):
+                data = data.decode(errors="surrogatepass")
+            self._content = as_bytes(data)
+        return self._content
+
+    def form_at_hand(self) -> Form | None:
+        data = self._options.get("data")
+        if isinstance(data, sys.modules["aiohttp"].FormData):
+            fields = [(options["name"], value, "filename" in options) for options, _, value in data._fields]
+        elif isinstance(data, dict):
+            fields = [(name, value, hasattr(value, "read")) for name, value in data.items()]
+        else:
+            return None
+        texts = [(name, value) for name, value, is_file in fields if not is_file]
+        return form_of(texts, [value for _, value, is_file in fields if is_file])
+
+    async def read_body(self) -> bytes | Form | None:
+        if (content := self.content_at_hand()) is not None:
+            return content
+        data: Any = self._options.get("data")
+        self.can_be_rewritten = False
+        if not hasattr(data, "__aiter__"):
+            return self.form_at_hand() or peek_file(data)
+        replay = Replay(data.iter_any() if hasattr(data, "iter_any") else data)
+        self._options["data"] = replay.chunks_async()
+        return await replay.read()
+
+    async def send(self, edited: Edited | None) -> Any:
+        options: dict[str, Any] = self._options | {"raise_for_status": False}
+        url = self._url
+        if edited is not None:
+            headers = _multidict(options.get("headers") or ())
+            headers.popall("content-length", None)
+            headers.update(edited.headers)
+            headers.setdefault("content-type", self.header("content-type") or "application/json")
+            options |= {"json": None, "data": edited.content, "headers": headers}
+            if edited.target != self.target:
+                url = sys.modules["yarl"].URL(self.origin + edited.target, encoded=True)
+        given: Any = options.get("middlewares")
+        if middlewares := getattr(self._session, "_middlewares", ()) if given is None else given:
+            options["middlewares"] = (*middlewares, _innermost)
+        return await self._send(self.method, url, **options)
+
+    async def read(self, response: Any) -> tuple[Any, bytes]:
+        try:
+            raw = await response.content.read()
+        except BaseException:
+            response.close()
+            raise
+        response.content = _reader_type()(response.content, None)
+        response.content.feed_data(raw)
+        response.content.feed_eof()
+        return response, decompress(raw, self._encoding_of(response))
+
+    async def watch(self, response: Any, reader: StreamReader) -> Any:
+        body = StreamBody(reader_of_raw(reader, self._encoding_of(response)), response.content.iter_any(), True)
+        response.content = _reader_type()(response.content, body)
+        return response
+
+    async def deliver(self, response: Any) -> Any:
+        """Raising for the status throws the body away, so it is put off until we have had it."""
+        if callable(self._raises):
+            try:
+                await self._raises(response)
+            except BaseException:
+                response.close()
+                raise
+        elif self._raises:
+            response.raise_for_status()
+        return response
+
+    def _encoding_of(self, response: Any) -> str:
+        """That of the bytes which the response gives, and so none unless the caller has turned decompression off."""
+        asked = self._options.get("auto_decompress")
+        decompresses = self._session.auto_decompress if asked is None else asked
+        return "" if decompresses else str(response.headers.get("content-encoding", ""))
+
+
+class _Attempt(HttpRequest):
+    """A request that has been through the session's middlewares, which may send it several times."""
+
+    is_async, can_be_rewritten = True, False
+
+    def __init__(self, request: Any, handler: Any) -> None:
+        self.native, self._handler = request, handler
+
+    async def send(self, edited: Edited | None) -> Any:
+        return await self._handler(self.native)
+
+
+async def _innermost(request: Any, handler: Any) -> Any:
+    upper = upper_layer()
+    if upper is None or not may_matter(request.method, request.url.raw_path):
+        return await handler(request)
+    return await upper.send_below(_Attempt(request, handler))
+
+
+def _multidict(headers: Any) -> Any:
+    return sys.modules["multidict"].CIMultiDict(headers)
+
+
+class _NoFlowControl:
+    """Our reader takes one chunk at a time from aiohttp's, which does the flow control."""
+
+    def pause_reading(self) -> None:
+        pass
+
+    def resume_reading(self, *_: object, **__: object) -> None:
+        pass
+
+
+@cache
+def _reader_type() -> Any:
+    base: Any = sys.modules["aiohttp"].StreamReader
+
+    class StreamReader(base):  # type: ignore[misc]
+        """Stands in for a response's `content`. Where aiohttp's waits for the network, this asks the body."""
+
+        def __init__(self, original: Any, body: StreamBody | None) -> None:
+            limit = original.get_read_buffer_limits()[0] if hasattr(original, "_low_water") else _BUFFER_LIMIT
+            super().__init__(_NoFlowControl(), limit, loop=asyncio.get_running_loop())
+            self._original, self._body = original, body
+            self._chunks: AsyncIterator[bytes] | None = None if body is None else aiter(body)
+
+        async def _wait(self, _name: str) -> None:
+            chunk = None if self._chunks is None else await anext(self._chunks, None)
+            self.feed_eof() if chunk is None else self.feed_data(chunk)
+
+        def set_exception(self, *args: Any) -> None:
+            """This is how a response tells its content that it has been closed."""
+            super().set_exception(*args)
+            if self._body is not None:
+                self._body.close()
+                self._original.set_exception(*args)
+
+    return StreamReader

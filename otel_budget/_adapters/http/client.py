@@ -1,0 +1,79 @@
+"""What each HTTP library's hook provides, so that everything else about a request is written once."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from otel_budget._adapters.http.bodies import Form
+from otel_budget._calls.streams.reader import StreamReader
+
+
+class Edited(NamedTuple):
+    """A request with our edits."""
+
+    target: str  # the path and the query
+    content: bytes
+    headers: dict[str, str]  # to replace, with names in lower case
+
+
+class HttpRequest:
+    """One request that an HTTP library is about to send, and the way to that library's response.
+
+    For a sync library the coroutines never suspend.
+    """
+
+    is_async = False
+    method: str
+    origin: str  # the scheme, host and port
+    target: str  # the path and the query
+    native: Any = None  # the library's own object for the request, if it has one
+    can_be_rewritten = True  # False once the body has turned out to be a file or a one-shot stream
+    is_lower_layer = False  # a hook of the same library has already seen the request, if there is a call in flight
+    earlier_error: BaseException | None = None  # why the library is sending it again
+    wants_stream = False  # the response's body must not be read before `watch` has had it
+
+    def header(self, name: str) -> str:
+        """The value, or an empty string. `name` is in lower case."""
+        return self.headers().get(name, "")
+
+    def headers(self) -> Mapping[str, str]:
+        """With names in lower case."""
+        raise NotImplementedError
+
+    def content_at_hand(self) -> bytes | None:
+        """The body, if it can be had without reading anything."""
+        raise NotImplementedError
+
+    def form_at_hand(self) -> Form | None:
+        """The same, for a multipart body that the library has not yet turned into bytes."""
+        return None
+
+    async def read_body(self) -> bytes | Form | None:
+        """The body in any form. It can still be sent afterwards."""
+        raise NotImplementedError
+
+    async def send(self, edited: Edited | None) -> Any:
+        """Let the library send the request, and return its response."""
+        raise NotImplementedError
+
+    def status(self, response: Any) -> int:
+        status: int = response.status
+        return status
+
+    def response_headers(self, response: Any) -> Mapping[str, str]:
+        """In a mapping that ignores case."""
+        headers: Mapping[str, str] = response.headers
+        return headers
+
+    async def read(self, response: Any) -> tuple[Any, bytes]:
+        """A response that the caller can read as if we had not, and its body, decompressed."""
+        raise NotImplementedError
+
+    async def watch(self, response: Any, reader: StreamReader) -> Any:
+        """A response whose body goes through the reader as the caller reads it."""
+        raise NotImplementedError
+
+    async def deliver(self, response: Any) -> Any:
+        """Do what the caller had asked of the library, and the hook has put off."""
+        return response

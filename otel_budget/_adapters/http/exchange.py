@@ -1,0 +1,324 @@
+"""The one way in: every HTTP request that may be a model call passes through `intercept`."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from contextvars import ContextVar
+from typing import Any, NoReturn, Protocol
+from urllib.parse import quote
+
+from otel_budget._adapters.http import bodies, replies, results, signatures
+from otel_budget._adapters.http.client import Edited, HttpRequest
+from otel_budget._adapters.http.recognition import Target, looks_like_model_request, sdk_behind, target_of
+from otel_budget._adapters.http.sdk_call import Hint, Refusal, SdkCall, announced, current_sdk_call
+from otel_budget._calls import attempts, failures
+from otel_budget._calls.answer import Answer, Receiver
+from otel_budget._calls.call import Call, Phase, never, refuse_if_limited
+from otel_budget._calls.deferred.batch_size import BatchSizing
+from otel_budget._calls.deferred.jobs import Job
+from otel_budget._calls.scope import here, watching
+from otel_budget._calls.sizing import Sizing
+from otel_budget._calls.state import state
+from otel_budget._errors import ErrorAgent
+from otel_budget._formats.api import Api
+from otel_budget._formats.audio import TRANSCRIPTION, with_length
+from otel_budget._formats.batches import BATCH_RESULTS, BATCHES
+from otel_budget._formats.endpoint import endpoint_at
+from otel_budget._formats.fields import NOTHING, Json, as_object, parse_json
+from otel_budget._formats.interactions import INTERACTIONS, STORED_INTERACTION
+from otel_budget._formats.responses import RESPONSES, STORED_RESPONSE
+from otel_budget._formats.routes import Free, may_have_route
+from otel_budget._util.faults import report_fault
+
+_RESULTS_APIS: dict[Api, Api] = {RESPONSES: STORED_RESPONSE, INTERACTIONS: STORED_INTERACTION}
+_TIER_HEADERS = "x-vertex-ai-llm-shared-request-type", "x-amzn-bedrock-service-tier"
+
+
+class UpperLayer(Protocol):
+    """A hook that has opened a call, and whose client is now handing the request down to another."""
+
+    call: Call
+
+    def is_sending(self, request: HttpRequest) -> bool: ...
+
+    async def send_below(self, request: HttpRequest) -> Any: ...
+
+
+SENDING: ContextVar[UpperLayer | None] = ContextVar("otel_budget_sending", default=None)
+
+
+def upper_layer() -> UpperLayer | None:
+    """The hook whose request is being sent right now, if any."""
+    upper = SENDING.get()
+    return upper if upper is not None and upper.call.phase in (Phase.SENT, Phase.LOST) else None
+
+
+def may_matter(method: str, target: str) -> bool:
+    """False for nearly all requests that are not model calls, and quickly."""
+    return may_have_route(method, target) or (method == "POST" and current_sdk_call() is not None)
+
+
+async def intercept(request: HttpRequest) -> Any:
+    """Send a request, as a call if it is one, and return its response."""
+    upper = upper_layer()
+    sdk, target, exchange = current_sdk_call(), None, None
+    try:
+        is_below = upper is not None and upper.is_sending(request)
+        if not is_below and watching():
+            hint, target = _recognise(request, sdk)
+            if target is not None and not isinstance(target.route.kind, Free):
+                exchange = await Exchange.read(request, target, hint, sdk)
+    except Exception as fault:  # nothing yet says that this is a model request
+        report_fault("telling what a request is", fault)
+        is_below, target = False, None
+    if upper is not None and is_below:
+        return await upper.send_below(request)
+    answer = None
+    if exchange is not None:
+        response, answer = await exchange.run(may_wait=upper is None)  # or else it would wait for the call around it
+    elif target is not None and isinstance(target.route.kind, Free) and results.concerns_us(target):
+        response, answer = await results.send(request, target)
+    else:
+        response = await request.send(None)
+    if answer is not None and answer.stop is not None:
+        if sdk is None:
+            answer.stop.response = answer.document
+            raise answer.stop
+        sdk.cut_answer = answer
+    return await request.deliver(response)
+
+
+def _recognise(request: HttpRequest, sdk: SdkCall | None) -> tuple[Hint | None, Target | None]:
+    path = request.target.partition("?")[0]
+    if sdk is not None:
+        hint: Hint | None = sdk.hint
+    else:
+        name, hint = sdk_behind(request.header("user-agent"))
+        if name in state.settings.skip_sdks and not state.guards:
+            return None, None
+        hint = announced.get(request.origin + path, hint) if announced else hint
+    return hint, target_of(request.method, request.origin, path, hint)
+
+
+class Exchange:
+    """One model request over HTTP. It makes the call, applies our edits to each attempt, and has the reply read."""
+
+    call: Call
+    _edited: Edited | None = None  # the latest attempt, if it differs from the caller's request
+    _handed_down: Edited | None = None  # the same, when it was given to the client
+    _signer: Any = None
+
+    def __init__(self, request: HttpRequest, target: Target, hint: Hint | None, sdk: SdkCall | None) -> None:
+        self._request, self._target, self._hint, self._sdk = request, target, hint, sdk
+        self._content: bytes | None = None  # if it is JSON that we may rewrite
+        self._sent: Json = NOTHING
+
+    @classmethod
+    async def read(
+        cls, request: HttpRequest, target: Target, hint: Hint | None, sdk: SdkCall | None
+    ) -> Exchange | None:
+        """None if the body shows that it is no model request after all."""
+        self = cls(request, target, hint, sdk)
+        if sdk is not None and sdk.parsed is not None and sdk.parsed[0] is request.native:
+            self._content, self._sent = request.content_at_hand(), sdk.parsed[1]
+        else:
+            await self._read_body()
+        if target.is_model_host or looks_like_model_request(target, target.route.api(self._sent), self._sent):
+            return self
+        return None
+
+    async def run(self, may_wait: bool) -> tuple[Any, Answer | None]:
+        request, sdk = self._request, self._sdk
+        identity = request.target, self._content
+        try:
+            receiver = self._resume(identity) or self._open(may_wait)
+        except ErrorAgent as error:
+            self._refuse(error)
+        if receiver is None:
+            return await request.send(None), None
+        call = self.call
+        token = SENDING.set(self)
+        try:
+            response = await attempts.send(call, self, receiver)
+        except ErrorAgent as error:
+            self._refuse(error)
+        except Exception as error:
+            self._fail(identity, call, receiver, error)
+            raise
+        finally:
+            with suppress(ValueError):  # the coroutine was collected, in some other context
+                SENDING.reset(token)
+            call.admission.can_edit = never  # a cycle would keep the prompt alive
+        if call.phase in (Phase.FAILED, Phase.LOST):
+            self._fail(identity, call, receiver, None)
+        elif sdk is not None and sdk.lends_reply and call.answer.document is not None:
+            sdk.lend(response, call.answer.document)
+        return response, None if call.answer.streamed else call.answer
+
+    async def send(self, edits: Json) -> Any:
+        self._edited = self._handed_down = self._apply(edits)
+        if self._sdk is not None and self._sdk.on_send is not None:
+            self._sdk.on_send(self.call, self._request.native)
+        return await self._request.send(self._edited)
+
+    def status(self, response: Any) -> int:
+        return self._request.status(response)
+
+    async def receive(self, response: Any, receiver: Receiver) -> Any:
+        endpoint = self._target.endpoint
+        reads_headers = not endpoint.known or endpoint.provider == "aws.bedrock"
+        return await replies.receive(self._request, response, receiver, self._request.wants_stream, reads_headers)
+
+    async def read_error(self, response: Any) -> tuple[Any, str]:
+        response, content = await self._request.read(response)
+        return response, content[:10_000].decode(errors="replace")
+
+    def is_sending(self, request: HttpRequest) -> bool:
+        """Whether this is our request on its way down, and not another call made from a transport or a callback."""
+        if request.is_lower_layer:
+            return True
+        content = request.content_at_hand()
+        if content is None:
+            return request.target == (self._handed_down or self._request).target
+        field = self.call.answer.api.conversation_field
+        return content == self._content_handed_down() or (
+            field in self._sent and as_object(parse_json(content)).get(field) == self._sent[field]
+        )
+
+    async def send_below(self, request: HttpRequest) -> Any:
+        """One attempt of a transport that may make several. Each that may be billed has a hold of its own."""
+        call = self.call
+        is_ours = request.can_be_rewritten and request.content_at_hand() == self._content_handed_down()
+        if request.earlier_error is not None and failures.may_be_billed(request.earlier_error):
+            call.phase = Phase.LOST
+        if call.phase is Phase.LOST:
+            if is_ours and not signatures.is_signed(request.headers(), request.target.partition("?")[2]):
+                self._edited = self._apply(await call.admit())
+            else:
+                await call.admit(unchanged=True)
+        try:
+            is_stale = is_ours and self._edited is not self._handed_down
+            response = await request.send((self._edited or self._apply(None)) if is_stale else None)
+        except BaseException as error:
+            if failures.may_be_billed(error):
+                call.phase = Phase.LOST
+            raise
+        if 200 <= request.status(response) < 300:
+            call.phase = Phase.LOST  # until the reply reaches the layer above
+        return await request.deliver(response)
+
+    async def _read_body(self) -> None:
+        request = self._request
+        body = await request.read_body()
+        if isinstance(body, bytes):
+            encoding = request.header("content-encoding")
+            content = bodies.decompress(body, encoding)
+            if not content.startswith(b"--"):
+                self._sent = as_object(parse_json(content))
+                self._content = content if self._sent and not encoding else None
+                return
+            body = bodies.parse_form(content, request.header("content-type"))
+        if body is not None:
+            is_audio = self._target.route.kind is TRANSCRIPTION
+            self._sent = with_length(body.fields, body.file) if is_audio and body.file is not None else body.fields
+
+    def _resume(self, identity: object) -> Receiver | None:
+        """The call of the request that an SDK is repeating."""
+        sdk = self._sdk
+        if sdk is None:
+            return None
+        if sdk.cut_answer is not None and sdk.cut_answer.stop is not None:  # its middleware goes on after a cut answer
+            sdk.cut_answer.stop.response = sdk.cut_answer.document
+            raise sdk.cut_answer.stop
+        if sdk.failed is None or sdk.failed[0] != identity:
+            sdk.end_failed(None)
+            return None
+        (_, call, receiver), sdk.failed = sdk.failed, None
+        if call.phase is Phase.ENDED:  # its reply broke off, and has been charged
+            return self._open(call.admission.may_wait, is_retry=True)
+        self.call = call
+        call.admission.can_edit = self._can_edit
+        self._request.wants_stream = call.admission.sizing.request.stream
+        vars(call.admission).pop("editable", None)
+        return receiver
+
+    def _open(self, may_wait: bool, is_retry: bool = False) -> Receiver | None:
+        """None if we failed to read the request, and no limit needs us to."""
+        scope, parent = here()
+        try:
+            sizing = self._size()
+        except Exception as fault:
+            refuse_if_limited(scope, "", fault)
+            return None
+        call = self.call = Call(sizing, scope, parent, self._request.is_async, self._can_edit)
+        call.admission.may_wait, self._request.wants_stream = may_wait, sizing.request.stream
+        if self._sdk is None:
+            is_retry = self._request.header("x-stainless-retry-count") not in ("", "0")
+        elif self._sdk.attributes:
+            sizing.request.attributes |= self._sdk.attributes
+        if is_retry:
+            call.turns = 0
+        if sizing.is_batch:
+            return Job(call, BATCH_RESULTS)
+        if self._sent.get("background") is True and sizing.api in _RESULTS_APIS:
+            return Job(call, _RESULTS_APIS[sizing.api])
+        return call
+
+    def _size(self) -> Sizing:
+        target, body = self._target, self._sent
+        route, endpoint = target.route, target.endpoint
+        api = route.api(body)
+        if api is BATCHES:
+            return BatchSizing(endpoint, body)
+        if route.model_in_path:
+            body = body | {"model": route.model, "stream": route.streams or body.get("stream") is True}
+            if tier := next(filter(None, map(self._request.header, _TIER_HEADERS)), None):
+                body["serviceTier"] = tier
+        elif "model" not in body and (model := target.deployment or (self._hint and self._hint.model)):
+            body = body | {"model": model}
+        if target.deployment and target.deployment == self._sent.get("model"):  # the SDK made the path from the model
+            endpoint = endpoint_at(endpoint.url.rpartition("/deployments/")[0], endpoint.provider)
+        return Sizing(api, endpoint, api.read_request(body))
+
+    def _can_edit(self) -> bool:
+        request, route = self._request, self._target.route
+        if self._content is None or not request.can_be_rewritten:
+            return False
+        if self.call.scope.policy.fallback and route.model_in_path not in request.target:
+            return False  # a gateway has put the model somewhere that we cannot change it
+        headers = request.headers()
+        if not signatures.is_signed(headers, request.target.partition("?")[2]):
+            return True
+        self._signer = signatures.aws_signer(headers) if self._hint is not None else None
+        return self._signer is not None
+
+    def _apply(self, edits: Json | None) -> Edited | None:
+        """With None, the caller's own request in the form of an edited one."""
+        if edits is not None and not edits:
+            return None
+        assert self._content is not None
+        request, target, edits = self._request, self._request.target, edits or {}
+        in_path = self._target.route.model_in_path or self._target.deployment
+        if in_path and "model" in edits:
+            target = target.replace(f"/{in_path}", "/" + quote(edits["model"], safe="@"), 1)
+            edits = {name: value for name, value in edits.items() if name != "model" or "model" in self._sent}
+        content = bodies.with_edits(self._content, self._sent, edits)
+        if self._signer is None:
+            return Edited(target, content, {})
+        headers = signatures.sign_again(self._signer, request.origin + target, request.headers(), content)
+        return Edited(target, content, headers)
+
+    def _content_handed_down(self) -> bytes | None:
+        return self._content if self._handed_down is None else self._handed_down.content
+
+    def _fail(self, identity: object, call: Call, receiver: Receiver, error: Exception | None) -> None:
+        """Only an SDK tells us whether it will try again."""
+        if self._sdk is None:
+            receiver.finish(error)
+        else:
+            self._sdk.failed = identity, call, receiver
+
+    def _refuse(self, error: ErrorAgent) -> NoReturn:
+        if self._sdk is None:
+            raise error
+        raise Refusal(error) from None

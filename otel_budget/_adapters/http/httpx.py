@@ -1,0 +1,196 @@
+"""The hook for httpx and httpx2, which have the same interface."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import AsyncIterator, Iterator, Mapping
+from functools import cache, lru_cache, partial
+from typing import Any
+
+from otel_budget._adapters.http.bodies import Form, Replay, form_of
+from otel_budget._adapters.http.client import Edited, HttpRequest
+from otel_budget._adapters.http.exchange import intercept, may_matter
+from otel_budget._calls.streams.body import StreamBody
+from otel_budget._calls.streams.compressed import GzipReader
+from otel_budget._calls.streams.reader import StreamReader
+from otel_budget._util.patch import Args, patch
+from otel_budget._util.sync import run_sync
+
+_FRAMING_HEADERS = "content-encoding", "content-length"
+
+
+def install(module_name: str) -> None:
+    """The client is where a mock transport can be seen, and the transport is where retries can."""
+    httpx = sys.modules[module_name]
+    patch(httpx.Client, "send", partial(_hook, httpx, False, False))
+    patch(httpx.AsyncClient, "send", partial(_hook, httpx, True, False))
+    patch(httpx.HTTPTransport, "handle_request", partial(_hook, httpx, False, True))
+    patch(httpx.AsyncHTTPTransport, "handle_async_request", partial(_hook, httpx, True, True))
+
+
+def _hook(
+    httpx: Any, is_async: bool, is_transport: bool, wrapped: Any, _client: Any, args: Args, kwargs: dict[str, Any]
+) -> Any:
+    request: Any = args[0] if args else kwargs.get("request")
+    if not isinstance(request, httpx.Request) or not may_matter(
+        request.method, target := request.url.raw_path.decode()
+    ):
+        return wrapped(*args, **kwargs)
+    steps = intercept(HttpxRequest(httpx, request, target, wrapped, kwargs, is_async, is_transport))
+    return steps if is_async else run_sync(steps)
+
+
+@lru_cache(maxsize=256)
+def _origin(scheme: str, host: bytes, port: int | None) -> str:
+    name = f"[{host.decode()}]" if b":" in host else host.decode()
+    return f"{scheme}://{name}" + (f":{port}" if port else "")
+
+
+class HttpxRequest(HttpRequest):
+    """A request at `Client.send` or at the default transport."""
+
+    def __init__(
+        self, httpx: Any, request: Any, target: str, send: Any, options: dict[str, Any], is_async: bool, lower: bool
+    ) -> None:
+        url = request.url
+        self.method, self.origin, self.target = request.method, _origin(url.scheme, url.raw_host, url.port), target
+        self.native, self.is_async, self.is_lower_layer = request, is_async, lower
+        self._httpx, self._send, self._options = httpx, send, options
+        options.pop("request", None)
+
+    def header(self, name: str) -> str:
+        value: str = self.native.headers.get(name, "")
+        return value
+
+    def headers(self) -> Mapping[str, str]:
+        return dict(self.native.headers.items())
+
+    def content_at_hand(self) -> bytes | None:
+        return b"".join(stream) if isinstance(stream := self.native.stream, self._httpx.ByteStream) else None
+
+    def form_at_hand(self) -> Form | None:
+        if (fields := getattr(self.native.stream, "fields", None)) is None:
+            return None
+        texts = [(field.name, field.value) for field in fields if hasattr(field, "value")]
+        return form_of(texts, [field.file for field in fields if hasattr(field, "file")])
+
+    async def read_body(self) -> bytes | Form | None:
+        if (body := self.content_at_hand()) is not None:
+            return body
+        if (form := self.form_at_hand()) is not None:
+            return form
+        stream = self.native.stream
+        replay, self.can_be_rewritten = Replay(aiter(stream) if self.is_async else iter(stream)), False
+        self.native.stream = _stream_type(self._httpx)(stream, replay.chunks, replay.chunks_async)
+        return await replay.read()
+
+    async def send(self, edited: Edited | None) -> Any:
+        request, options = self.native, self._options
+        if edited is not None:
+            headers = request.headers.copy()
+            headers.update(edited.headers | {"content-length": str(len(edited.content))})
+            url = request.url if edited.target == self.target else self.origin + edited.target
+            request = self._httpx.Request(
+                self.method, url, headers=headers, content=edited.content, extensions=request.extensions
+            )
+        if self.wants_stream and not self.is_lower_layer:
+            options = options | {"stream": True}
+        return await self._send(request, **options) if self.is_async else self._send(request, **options)
+
+    def status(self, response: Any) -> int:
+        status: int = response.status_code
+        return status
+
+    async def read(self, response: Any) -> tuple[Any, bytes]:
+        if response.is_closed:
+            return response, response.content
+        stream = response.stream
+        try:
+            raw = b"".join([chunk async for chunk in stream] if self.is_async else stream)
+        except self._httpx.RequestError as error:
+            error.request = self.native
+            raise
+        finally:
+            await stream.aclose() if self.is_async else stream.close()
+        whole = self._httpx.ByteStream(raw)
+        response.stream = _stream_type(self._httpx)(stream, whole.__iter__, whole.__aiter__, closes=False)
+        if "content-encoding" in response.headers:
+            return response, self._httpx.Response(200, headers=response.headers, content=raw).content
+        return response, raw
+
+    async def watch(self, response: Any, reader: StreamReader) -> Any:
+        if response.is_closed:  # a mock has made it whole, or an event hook has read it
+            response = self._reopened(response)
+        stream = source = response.stream
+        response.headers.pop("content-length", None)
+        if "content-encoding" in response.headers:
+            twin = self._httpx.Response(200, headers=response.headers, stream=stream)
+            source = twin.aiter_bytes() if self.is_async else twin.iter_bytes()
+            reader, response.headers["content-encoding"] = GzipReader(reader, is_decoded=True), "gzip"
+        else:  # with nothing to decode, the layer that we add takes the place of one of httpx's
+            name = "aiter_bytes" if self.is_async else "iter_bytes"
+            vars(response).setdefault(name, partial(_iter_undecoded, weakref.ref(response), name))
+        body = StreamBody(reader, source, self.is_async)
+        response.stream = _stream_type(self._httpx)(stream, body.__iter__, body.__aiter__, on_close=body.close)
+        return response
+
+    async def deliver(self, response: Any) -> Any:
+        if self.wants_stream and not self.is_lower_layer and not self._options.get("stream"):
+            await response.aread() if self.is_async else response.read()
+        return response
+
+    def _reopened(self, response: Any) -> Any:
+        headers = [pair for pair in response.headers.multi_items() if pair[0] not in _FRAMING_HEADERS]
+        return self._httpx.Response(
+            response.status_code,
+            headers=headers,
+            stream=self._httpx.ByteStream(response.content),
+            request=self.native,
+            extensions=response.extensions,
+            history=response.history,
+            default_encoding=response.default_encoding,
+        )
+
+
+def _iter_undecoded(reference: weakref.ref[Any], name: str, chunk_size: int | None = None) -> Any:
+    response: Any = reference()
+    if response.is_closed or response.is_stream_consumed:
+        return getattr(type(response), name)(response, chunk_size)
+    return getattr(response, name.replace("bytes", "raw"))(chunk_size)
+
+
+@cache
+def _stream_type(httpx: Any) -> Any:
+    class Stream(httpx.SyncByteStream, httpx.AsyncByteStream):  # type: ignore[misc]
+        """Stands in for one of httpx's streams, with other chunks."""
+
+        def __init__(self, original: Any, chunks: Any, chunks_async: Any, closes: bool = True, on_close: Any = None):
+            self._original, self._chunks, self._chunks_async = original, chunks, chunks_async
+            self._closes, self._on_close = closes, on_close
+
+        def __iter__(self) -> Iterator[bytes]:
+            chunks: Iterator[bytes] = self._chunks()
+            return chunks
+
+        def __aiter__(self) -> AsyncIterator[bytes]:
+            chunks: AsyncIterator[bytes] = self._chunks_async()
+            return chunks
+
+        def __getattr__(self, name: str) -> Any:
+            return getattr(self._original, name)
+
+        def close(self) -> None:
+            if self._before_closing():
+                self._original.close()
+
+        async def aclose(self) -> None:
+            if self._before_closing():
+                await self._original.aclose()
+
+        def _before_closing(self) -> bool:
+            if self._on_close is not None:
+                self._on_close()
+            return self._closes
+
+    return Stream

@@ -1,0 +1,50 @@
+"""Shows a receiver the body of a successful response, in whichever framing it has."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from otel_budget._adapters.http.client import HttpRequest
+from otel_budget._calls.answer import Receiver
+from otel_budget._calls.streams import frames
+from otel_budget._calls.streams.lines import LineReader
+from otel_budget._calls.streams.reader import StreamReader
+from otel_budget._calls.streams.sse import ServerSentEventReader
+from otel_budget._formats.audio import SPEECH
+from otel_budget._formats.cohere import FirstVersion
+from otel_budget._formats.ollama import Ollama
+from otel_budget._formats.unknown import Unknown
+from otel_budget._util.faults import guard
+
+_MEDIA = "audio/", "video/", "image/"
+
+
+async def receive(request: HttpRequest, response: Any, receiver: Receiver, streams: bool, reads_headers: bool) -> Any:
+    """Returns the response for the caller. `streams` says that the request asked for a stream."""
+    answer, headers = receiver.answer, request.response_headers(response)
+    content_type = headers.get("content-type") or ""
+    is_events = content_type.startswith("text/event-stream")
+    if content_type.startswith(_MEDIA) or (answer.api is SPEECH and not (streams or is_events)):
+        return response  # it tells no usage, and the caller may want to play it as it comes
+    if streams or is_events:
+        return await request.watch(response, _reader_for(receiver, content_type))
+    response, content = await request.read(response)
+    answer.read(content)
+    if reads_headers:
+        with guard("reading a reply's headers"):
+            answer.api.read_headers(headers, answer.reply)
+    return response
+
+
+def _reader_for(receiver: Receiver, content_type: str) -> StreamReader:
+    answer = receiver.answer
+    reader: StreamReader
+    if content_type.startswith(frames.CONTENT_TYPE):
+        reader = frames.FrameReader(receiver)
+    elif isinstance(answer.api, Ollama | FirstVersion):
+        reader = LineReader(receiver)
+    else:
+        reader = ServerSentEventReader(receiver)
+    if isinstance(answer.api, Unknown):  # every byte of its stream may be the answer's
+        answer.estimate_output = lambda: reader.position // 4
+    return reader

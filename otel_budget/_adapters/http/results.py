@@ -1,0 +1,80 @@
+"""The free requests around work that runs later: a batch's upload, and whatever shows the work's usage."""
+
+from __future__ import annotations
+
+import asyncio
+from functools import partial
+from typing import Any
+
+from otel_budget._adapters.http import replies
+from otel_budget._adapters.http.bodies import Form, parse_form
+from otel_budget._adapters.http.client import HttpRequest
+from otel_budget._adapters.http.recognition import Target
+from otel_budget._calls.answer import Answer
+from otel_budget._calls.deferred import jobs
+from otel_budget._calls.deferred.batch_size import measure_upload, measured_files
+from otel_budget._calls.deferred.batches import BatchFetch, ResultsReader, batch_of_file
+from otel_budget._calls.deferred.fetches import Fetch, ResponseFetch
+from otel_budget._formats.fields import as_object, as_text, parse_json
+from otel_budget._formats.interactions import STORED_INTERACTION
+from otel_budget._formats.responses import STORED_RESPONSE
+from otel_budget._formats.routes import Free
+from otel_budget._util.faults import guard
+from otel_budget._util.sync import running_loop
+
+
+def concerns_us(target: Target) -> bool:
+    """On a host that may serve anything, only the ids of work that we know of do."""
+    key = target.route.id
+    is_known = key in batch_of_file or key in measured_files or jobs.inner_id(key) in jobs.pending
+    return target.is_model_host or is_known or target.route.kind is Free.UPLOAD
+
+
+async def send(request: HttpRequest, target: Target) -> tuple[Any, Answer | None]:
+    """Returns the response, and an answer whose `stop`, if it is set, must be raised in its place."""
+    kind, key = target.route.kind, target.route.id
+    if kind is Free.UPLOAD:
+        return await _upload(request, target), None
+    streams = request.wants_stream = kind is Free.RESULTS or "stream=true" in request.target
+    response = await request.send(None)
+    status = request.status(response)
+    if not 200 <= status < 300:
+        return response, None
+    if kind is Free.RESULTS:
+        results = BatchFetch(target.endpoint, key, lines=True)
+        results.whole = status == 200  # not a range
+        return await request.watch(response, ResultsReader(results)), None
+    fetch: Fetch
+    if kind is Free.BATCH:
+        fetch = BatchFetch(target.endpoint, key, lines=False)
+    else:
+        fetch = ResponseFetch(STORED_RESPONSE if kind is Free.RESPONSE else STORED_INTERACTION, target.endpoint, key)
+    is_json = "json" in (request.response_headers(response).get("content-type") or "")  # some hosts never stream
+    response = await replies.receive(request, response, fetch, streams and not is_json, reads_headers=False)
+    if fetch.answer.streamed:
+        return response, None
+    fetch.finish()
+    return response, fetch.answer
+
+
+async def _upload(request: HttpRequest, target: Target) -> Any:
+    form = None
+    with guard("looking for a batch's file"):
+        form = await _batch_form(request)
+    response = await request.send(None)
+    if form is None or not 200 <= request.status(response) < 300:
+        return response
+    response, content = await request.read(response)
+    with guard("measuring a batch"):
+        if file_id := as_text(as_object(parse_json(content)).get("id")):
+            measure = partial(measure_upload, target.endpoint, file_id, form.file)
+            await asyncio.to_thread(measure) if request.is_async and running_loop() else measure()
+    return response
+
+
+async def _batch_form(request: HttpRequest) -> Form | None:
+    content_type = request.header("content-type")
+    body = request.content_at_hand() or request.form_at_hand()
+    if isinstance(body, bytes) and content_type.startswith("multipart/") and b'name="purpose"' in body:
+        body = parse_form(body, content_type)
+    return body if isinstance(body, Form) and body.fields.get("purpose") == "batch" else None

@@ -1,0 +1,112 @@
+"""What an SDK adapter tells the HTTP hooks about the requests that one of its methods is about to send."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+from otel_budget._calls.answer import Answer, Receiver
+from otel_budget._calls.call import Call
+from otel_budget._errors import ErrorAgent
+from otel_budget._formats.api import Api
+from otel_budget._formats.fields import Json
+from otel_budget._util.recent import Recent
+from otel_budget._util.sync import current_worker
+
+
+@dataclass(frozen=True, slots=True)
+class Hint:
+    """What an SDK knows of a request that its URL and body may not show."""
+
+    provider: str
+    model: str = ""
+    api: Api | None = None  # for a path that has no route
+    path: str = ""  # the path that it would have without a gateway in between
+
+
+# By URL, for requests that an SDK prepares in one place and sends from another.
+announced: Recent[str, Hint] = Recent(2_000)
+
+
+class Refusal(BaseException):
+    """Carries a limit's error up through an SDK, which would retry an `Exception` or report a connection error."""
+
+    def __init__(self, error: ErrorAgent) -> None:
+        self.error = error
+
+
+class SdkCall:
+    """One call of an SDK's method. Requests that repeat a failed one are the same turn, and share its span.
+
+    The limits bind without this. It adds the SDK's own errors and typed replies, and saves some parsing.
+    """
+
+    parsed: tuple[object, Json] | None = None  # a request of the HTTP client's, and the JSON that it was made from
+    attributes: dict[str, Any] | None = None  # for the span
+    lends_reply = False  # the SDK would parse the reply again, and does not change what it gets
+    on_send: Callable[[Call, Any], None] | None = None  # is given the HTTP request before each attempt
+
+    failed: tuple[object, Call, Receiver] | None = None  # the latest request if it failed, and its call
+    cut_answer: Answer | None = None  # a paid reply, whose `stop` is raised once the SDK has made its object of it
+    _lent_to: Any = None
+    _worker: int | None = None
+
+    def __init__(self, hint: Hint, typed_reply: Callable[[Any, Any], Any] | None = None) -> None:
+        """`typed_reply` makes the error's `response` from the method's result and the parsed JSON."""
+        self.hint, self._typed_reply = hint, typed_reply
+
+    async def run(self, method: Any, args: tuple[Any, ...], kwargs: dict[str, Any], is_async: bool) -> Any:
+        self._worker = current_worker()
+        token = _CURRENT.set(self)
+        try:
+            result = await method(*args, **kwargs) if is_async else method(*args, **kwargs)
+        except Refusal as refusal:
+            stop = refusal.error
+        except BaseException as error:
+            self.end_failed(error)
+            if (answer := self.cut_answer) is None or answer.stop is None or not isinstance(error, Exception):
+                raise
+            answer.stop.response = getattr(error, "completion", None) or answer.document  # parse() failed on it
+            raise answer.stop from error
+        else:
+            self.end_failed(None)
+            if (answer := self.cut_answer) is None or answer.stop is None:
+                return result
+            stop = answer.stop
+            stop.response = result if self._typed_reply is None else self._typed_reply(result, answer.document)
+        finally:
+            self._worker = self.parsed = None
+            if self._lent_to is not None:
+                del self._lent_to.json
+                self._lent_to = None
+            with suppress(ValueError):  # the coroutine was collected, in some other context
+                _CURRENT.reset(token)
+        raise stop
+
+    def lend(self, response: Any, document: Any) -> None:
+        """Until the method returns, the response's `json()` gives the document that we have already parsed."""
+        if self._lent_to is None and "json" not in vars(response):
+            response.json, self._lent_to = lambda: document, response
+
+    def end_failed(self, error: BaseException | None) -> None:
+        """The SDK will not repeat the request that failed."""
+        if self.failed is not None:
+            receiver, self.failed = self.failed[2], None
+            receiver.finish(error)
+
+
+_CURRENT: ContextVar[SdkCall | None] = ContextVar("otel_budget_sdk_call", default=None)
+
+
+def current_sdk_call() -> SdkCall | None:
+    """Tasks and threads inherit the context, but only the one that is inside the SDK's method counts."""
+    call = _CURRENT.get()
+    return call if call is not None and call._worker == current_worker() else None
+
+
+def as_json(_result: object, document: Any) -> Any:
+    """The `typed_reply` for a method whose result is not yet the SDK's own object."""
+    return document

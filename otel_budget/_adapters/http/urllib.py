@@ -1,0 +1,97 @@
+"""The hook for the standard library's urllib."""
+
+from __future__ import annotations
+
+import copy
+import io
+import sys
+from collections.abc import Mapping
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+from otel_budget._adapters.http.bodies import ChunkFile, Form, Replay, as_bytes, decompress, peek_file
+from otel_budget._adapters.http.client import Edited, HttpRequest
+from otel_budget._adapters.http.exchange import intercept, may_matter
+from otel_budget._calls.streams.body import StreamBody
+from otel_budget._calls.streams.compressed import reader_of_raw
+from otel_budget._calls.streams.reader import StreamReader
+from otel_budget._util.patch import Args, patch
+from otel_budget._util.sync import run_sync
+
+_PIECE = 2**16
+
+
+def install(module_name: str) -> None:
+    patch(sys.modules[module_name].AbstractHTTPHandler, "do_open", _do_open)
+
+
+def _do_open(wrapped: Any, _handler: Any, args: Args, kwargs: dict[str, Any]) -> Any:
+    if len(args) != 2 or not may_matter(args[1].get_method(), args[1].selector):
+        return wrapped(*args, **kwargs)
+    return run_sync(intercept(UrllibRequest(args[1], partial(wrapped, args[0], **kwargs))))
+
+
+class UrllibRequest(HttpRequest):
+    """A request at the handler that opens the connection. Error statuses become exceptions further up."""
+
+    def __init__(self, request: Any, send: Any) -> None:
+        self.native, self._send, self.method = request, send, request.get_method()
+        url = request.full_url.partition("#")[0]
+        self.origin = "/".join(url.split("/", 3)[:3])
+        self.target = url.removeprefix(self.origin)
+
+    def headers(self) -> Mapping[str, str]:
+        return {name.lower(): str(value) for name, value in self.native.header_items()}
+
+    def content_at_hand(self) -> bytes | None:
+        return as_bytes(self.native.data)
+
+    async def read_body(self) -> bytes | Form | None:
+        body = self.native.data
+        if body is None or (content := as_bytes(body)) is not None:
+            return body and content
+        self.can_be_rewritten = False
+        if (content := peek_file(body)) is not None:
+            return content
+        replay = Replay(body)
+        self.native = self._with_body(replay.chunks(), {})
+        return await replay.read()
+
+    async def send(self, edited: Edited | None) -> Any:
+        if edited is None:
+            return self._send(self.native)
+        request = self._with_body(edited.content, edited.headers | {"content-length": str(len(edited.content))})
+        request.selector = request.selector.removesuffix(self.target) + edited.target
+        return self._send(request)
+
+    async def read(self, response: Any) -> tuple[Any, bytes]:
+        with response:
+            raw = response.read()
+        content = decompress(raw, response.headers.get("content-encoding", ""))
+        return _like(response, io.BufferedReader(ChunkFile([raw])), len(raw)), content
+
+    async def watch(self, response: Any, reader: StreamReader) -> Any:
+        reader = reader_of_raw(reader, response.headers.get("content-encoding", ""))
+        body = StreamBody(reader, iter(partial(response.read1, _PIECE), b""), is_async=False)
+        del response.headers["content-length"]
+        return _like(response, io.BufferedReader(ChunkFile(body, body.close, response.close), _PIECE), None)
+
+    def _with_body(self, body: Any, headers: dict[str, str]) -> Any:
+        """A copy, since the caller may send its request again. Setting the data drops the length, so that goes last."""
+        request = copy.copy(self.native)
+        request.headers, request.unredirected_hdrs = {}, {}
+        request.data = body
+        request.headers = dict(self.native.headers)
+        replaced = {name.capitalize(): value for name, value in headers.items()}
+        request.unredirected_hdrs = self.native.unredirected_hdrs | replaced
+        return request
+
+
+def _like(response: Any, body: io.BufferedReader, length: int | None) -> Any:
+    """A new response, with that body."""
+    new = sys.modules["http.client"].HTTPResponse(SimpleNamespace(makefile=lambda *_: body))
+    new.status = new.code = response.status
+    new.reason, new.msg, new.headers, new.url = response.reason, response.msg, response.headers, response.url
+    new.version, new.length, new.chunked, new.will_close = getattr(response, "version", 11), length, False, True
+    return new

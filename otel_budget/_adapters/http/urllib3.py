@@ -1,0 +1,163 @@
+"""The hook for urllib3, and so for requests and everything built on either."""
+
+from __future__ import annotations
+
+import io
+import sys
+from collections.abc import Iterator, Mapping
+from functools import cache
+from typing import Any
+
+from otel_budget._adapters.http.bodies import ChunkFile, Form, Replay, as_bytes, decompress, peek_file
+from otel_budget._adapters.http.client import Edited, HttpRequest
+from otel_budget._adapters.http.exchange import intercept, may_matter
+from otel_budget._calls.streams.body import StreamBody
+from otel_budget._calls.streams.compressed import GzipReader
+from otel_budget._calls.streams.reader import StreamReader
+from otel_budget._util.patch import Args, patch
+from otel_budget._util.sync import run_sync
+
+_POSITIONAL = "method", "url", "body", "headers", "retries", "redirect", "assert_same_host", "timeout", "pool_timeout"
+_PIECE = 2**16
+
+
+def install(module_name: str) -> None:
+    patch(sys.modules[module_name].HTTPConnectionPool, "urlopen", _urlopen)
+
+
+def _urlopen(wrapped: Any, pool: Any, args: Args, kwargs: dict[str, Any]) -> Any:
+    method, url = args[0] if args else kwargs.get("method"), args[1] if len(args) > 1 else kwargs.get("url")
+    if type(method) is not str or type(url) is not str or not may_matter(method.upper(), url):
+        return wrapped(*args, **kwargs)
+    options = dict(zip(_POSITIONAL, args, strict=False)) | kwargs
+    return run_sync(intercept(Urllib3Request(pool, wrapped, options)))
+
+
+class Urllib3Request(HttpRequest):
+    """The arguments of `urlopen`, which calls itself for each retry."""
+
+    def __init__(self, pool: Any, send: Any, options: dict[str, Any]) -> None:
+        self._send, self._options = send, options
+        self.method, url = options["method"].upper(), options["url"]
+        if url.startswith("/"):
+            port = "" if pool.port in (None, 443 if pool.scheme == "https" else 80) else f":{pool.port}"
+            host = f"[{pool.host}]" if ":" in pool.host else pool.host
+            self.origin, self.target = f"{pool.scheme}://{host}{port}", url
+        else:  # it goes through a proxy
+            self.origin = "/".join(url.split("/", 3)[:3])
+            self.target = url.removeprefix(self.origin)
+        self._given_headers = pool.headers if options.get("headers") is None else options["headers"]
+        if history := getattr(options.get("retries"), "history", None):
+            self.is_lower_layer, self.earlier_error = True, history[-1].error
+
+    def headers(self) -> Mapping[str, str]:
+        return {_text(name).lower(): _text(value) for name, value in self._given_headers.items()}
+
+    def content_at_hand(self) -> bytes | None:
+        return as_bytes(self._options.get("body"))
+
+    async def read_body(self) -> bytes | Form | None:
+        body = self._options.get("body")
+        if body is None or (content := as_bytes(body)) is not None:
+            return body and content
+        self.can_be_rewritten = False
+        if (content := peek_file(body)) is not None:
+            return content
+        replay = Replay(body)
+        self._options["body"] = _Chunks(replay)
+        return await replay.read()
+
+    async def send(self, edited: Edited | None) -> Any:
+        options = self._options
+        if edited is not None:
+            replaced = edited.headers | {"content-length": str(len(edited.content))}
+            if options.get("chunked") or self.header("transfer-encoding"):
+                del replaced["content-length"]
+            kept = {name: value for name, value in self._given_headers.items() if _text(name).lower() not in replaced}
+            url = options["url"].removesuffix(self.target) + edited.target
+            options = options | {"url": url, "body": edited.content, "headers": kept | replaced}
+        if self.wants_stream:
+            options = options | {"preload_content": False, "release_conn": False}
+        return self._send(**options)
+
+    async def read(self, response: Any) -> tuple[Any, bytes]:
+        encoding = response.headers.get("content-encoding", "")
+        if self._options.get("preload_content", True) and not self.wants_stream:
+            content = response.data or b""
+            return response, content if response.decode_content else decompress(content, encoding)
+        raw = response.read(decode_content=False)
+        response.release_conn()
+        return self._like(response, io.BytesIO(raw)), decompress(raw, encoding)
+
+    async def watch(self, response: Any, reader: StreamReader) -> Any:
+        is_read = self._options.get("preload_content", True) and not self.wants_stream
+        source = [response.data] if is_read else _as_they_come(response, _PIECE, decode_content=True)
+        response.headers.discard("content-length")
+        if "content-encoding" in response.headers:
+            reader = GzipReader(reader, is_decoded=True)
+        body = StreamBody(reader, source, is_async=False)
+        watched = self._like(response, io.BufferedReader(ChunkFile(body, body.close, *_closers(response)), _PIECE))
+        if "content-encoding" in response.headers:
+            watched.headers["content-encoding"] = "gzip"
+        self.wants_stream = True
+        return watched
+
+    async def deliver(self, response: Any) -> Any:
+        if self.wants_stream and self._options.get("preload_content", True):
+            response.read(cache_content=True)
+        return response
+
+    def _like(self, response: Any, body: Any) -> Any:
+        """A new response, with that body. requests takes its cookies from the original's."""
+        return _response_type(sys.modules["urllib3"].HTTPResponse)(
+            body,
+            response.headers.copy(),
+            response.status,
+            version=response.version,
+            reason=response.reason,
+            preload_content=False,
+            decode_content=response.decode_content,
+            original_response=getattr(response, "_original_response", None),
+            retries=response.retries,
+            enforce_content_length=False,
+            request_method=self.method,
+            request_url=self._options["url"],
+        )
+
+
+class _Chunks:
+    """A one-shot body that we have read. Unlike a generator, it is whole again for a retry."""
+
+    def __init__(self, replay: Replay) -> None:
+        self._replay = replay
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._replay.chunks()
+
+
+def _closers(response: Any) -> tuple[Any, ...]:
+    return response.close, response.release_conn
+
+
+def _as_they_come(response: Any, size: int | None, decode_content: bool | None) -> Iterator[bytes]:
+    """`read` would wait until it has `size` bytes."""
+    if hasattr(sys.modules["urllib3"].HTTPResponse, "read1"):
+        while chunk := response.read1(size or _PIECE, decode_content=decode_content):
+            yield chunk
+    else:  # before urllib3 2.2
+        yield from sys.modules["urllib3"].HTTPResponse.stream(response, size, decode_content)
+
+
+@cache
+def _response_type(base: Any) -> Any:
+    class HTTPResponse(base):  # type: ignore[misc]
+        def stream(self, amt: int | None = _PIECE, decode_content: bool | None = None) -> Iterator[bytes]:
+            return _as_they_come(self, amt, decode_content)
+
+        read_chunked = stream
+
+    return HTTPResponse
+
+
+def _text(value: object) -> str:
+    return value.decode("latin-1") if isinstance(value, bytes) else str(value)

@@ -1,0 +1,94 @@
+"""What a call asks of its budgets, and what it holds on them while it is in flight."""
+
+from __future__ import annotations
+
+import asyncio
+import sys
+import time
+from dataclasses import dataclass
+from typing import Protocol
+
+from otel_budget._budgets.wait_queue import STUCK_SECONDS
+from otel_budget._util.sync import running_loop
+
+UNLIMITED = sys.maxsize
+
+
+@dataclass(slots=True)
+class Demand:
+    """The most that a call can use, and how far its answer may be shortened to fit."""
+
+    model: str = ""
+    turns: int = 1
+    input_tokens: int = 0
+    input_cost: int = 0  # nanodollars, with fees
+    output: int = 0  # tokens in each choice
+    output_rate: int = 0  # picodollars for one token in every choice
+    choices: int = 1
+    least_output: int = 0  # of a useful answer; the same as `output` when the request cannot be lowered
+    lowered_at_most: int = UNLIMITED  # the largest maximum that we may write on the request
+    rough: bool = False  # the input is a cheap, high bound
+    floor: int = 0  # the call would rather wait than take a share with less output than this
+    cut_risk: float = 0.0  # the chance that a share cuts the answer, for a call that can then be sent again
+
+    def cost(self, output: int) -> int:
+        return self.input_cost - (-output * self.output_rate // 1000)
+
+    def tokens(self, output: int) -> int:
+        return self.input_tokens + output * self.choices
+
+
+class OpenReply(Protocol):
+    """A reply that has begun to arrive. Its call ends only when someone reads it to the end."""
+
+    def can_end_without(self, worker: int | None) -> bool:
+        """Whether it can be read to its end while this thread or task waits."""
+
+    def read_ahead(self, only_if_idle: bool) -> None:
+        """Start to read it into memory for its owner, unless the owner is reading it right now.
+
+        With `only_if_idle`, nothing happens if the owner has read some of it since the last time that this was called.
+        """
+
+
+class Hold:
+    """The money and tokens that one call in flight has set aside."""
+
+    open = True
+    reply: OpenReply | None = None
+    loop: asyncio.AbstractEventLoop | None = None  # of an async call
+    deferred = False  # the work goes on at the provider, for hours maybe
+    is_share = False  # the call could have had a longer answer, had it been alone
+    may_be_discarded = False  # if its share cuts the answer, the call is sent again
+    _pinged_at: float | None = None
+
+    def __init__(self, demand: Demand, output: int) -> None:
+        self.output = output
+        self.cost = demand.cost(output)
+        self.tokens = demand.tokens(output)
+        self.input_cost, self.input_tokens = demand.input_cost, demand.input_tokens
+        self.turns = demand.turns
+
+    def worth_waiting_for(self, worker: int | None) -> bool:
+        """Whether the call will end soon, while the thread or task `worker` does nothing but wait."""
+        reply = self.reply
+        return not self.deferred and (reply is None or reply.can_end_without(worker)) and not self._loop_is_stuck()
+
+    def read_ahead(self, only_if_idle: bool = False) -> None:
+        if (reply := self.reply) is not None:
+            reply.read_ahead(only_if_idle)
+
+    def _loop_is_stuck(self) -> bool:
+        """The call's event loop may be blocked on the very thread that would wait for the call."""
+        if self.loop is None or self.loop is running_loop():
+            return False
+        if not self.loop.is_running():
+            return True
+        now, pinged_at = time.monotonic(), self._pinged_at
+        if pinged_at is None:
+            self._pinged_at = pinged_at = now
+            try:
+                self.loop.call_soon_threadsafe(setattr, self, "_pinged_at", None)
+            except RuntimeError:  # the loop is closed
+                return True
+        return now - pinged_at >= STUCK_SECONDS

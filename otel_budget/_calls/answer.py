@@ -1,0 +1,60 @@
+"""A reply on its way to the caller, and whoever waits to hear how it ended."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from otel_budget._budgets.hold import OpenReply
+from otel_budget._errors import ErrorAgent
+from otel_budget._formats.api import Api, Reply
+from otel_budget._formats.fields import as_objects, parse_json
+from otel_budget._util.faults import guard
+
+
+class Answer:
+    """What has arrived of one reply, and how its stream is to be passed on."""
+
+    document: Any = None  # the whole reply, parsed, unless it was streamed
+    streamed = False
+    first_output_at: float | None = None
+    stop: ErrorAgent | None = None  # to raise in place of the reply
+    estimate_output: Callable[[], int] | None = None  # for a stream whose events were not all parsed
+
+    choices = 1
+    needs_text = False
+    needs_every_event = False
+    hides_usage = False  # only we asked for the stream's usage event, so the caller does not get it
+    # Set when the answer may have to be refused. While it returns True, the stream's closing events are kept back.
+    is_unacceptable: Callable[[Reply], bool] | None = None
+
+    def __init__(self, api: Api) -> None:
+        self.api, self.reply = api, Reply()
+
+    def read(self, content: bytes) -> None:
+        """Take a whole reply. One that cannot be read is charged an estimate."""
+        self.take(parse_json(content))
+
+    def take(self, document: Any) -> None:
+        """The same, for a reply that is already parsed."""
+        self.document = document
+        with guard("reading a reply"):
+            if type(document) is dict:
+                self.reply.needs_text = self.needs_text
+                self.api.read_reply(document, self.reply)
+            else:  # Gemini streams its events as one JSON array, unless it is asked for server-sent events
+                for event in as_objects(document):
+                    self.api.read_event(event, self.reply)
+
+
+class Receiver(Protocol):
+    """A call, or a request for the results of an earlier one."""
+
+    @property
+    def answer(self) -> Answer: ...
+
+    def follow(self, stream: OpenReply) -> None:
+        """The reply is a stream, and whoever reads it will call `finish`."""
+
+    def finish(self, error: BaseException | None = None) -> None:
+        """The reply has ended. This never raises, but may set the answer's `stop`. It is safe in a finalizer."""

@@ -1,0 +1,120 @@
+"""Sends a call through some client, as often as it takes. Every hook and the proxy use this one loop."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import Any, Protocol
+
+from opentelemetry import context as otel_context
+
+from otel_budget._calls import failures
+from otel_budget._calls.answer import Receiver
+from otel_budget._calls.call import ACTIVE, Call, Phase
+from otel_budget._calls.failures import Rejection
+from otel_budget._errors import ErrorAgent
+from otel_budget._formats.fields import Json
+
+
+class Sender(Protocol):
+    """One request in some client's own terms. For a sync client these coroutines never suspend."""
+
+    async def send(self, edits: Json) -> Any:
+        """Send the request with these fields merged into its body, and return the client's response."""
+
+    def status(self, response: Any) -> int: ...
+
+    async def receive(self, response: Any, receiver: Receiver) -> Any:
+        """Show the receiver the body, at once or as the caller reads it. Returns the response for the caller."""
+
+    async def read_error(self, response: Any) -> tuple[Any, str]:
+        """The response for the caller, and the text of its body."""
+
+
+async def send(call: Call, sender: Sender, receiver: Receiver) -> Any:
+    """Returns the response of the last attempt. Only limits add errors.
+
+    It ends the call, unless the reply is a stream. A call that failed is left open too, since an SDK may try it again.
+    If the answer's `stop` is set afterwards, the caller must get that in place of the response.
+    """
+    active = context = None
+    try:
+        edits = await call.admit()
+        active = ACTIVE.set(call)
+        if call.span.context is not None:
+            context = otel_context.attach(call.span.context)
+        while True:
+            try:
+                response = await sender.send(edits)
+                status = sender.status(response)
+            except BaseException as error:
+                call.phase = Phase.LOST if call.phase is Phase.LOST or failures.may_be_billed(error) else Phase.FAILED
+                if (rejection := failures.rejection_in(error)) is None or not _is_worth_repeating(call, rejection):
+                    raise
+                edits = await call.admit()
+                continue
+            if 200 <= status < 300:
+                call.phase = Phase.ANSWERED
+                response = await sender.receive(response, receiver)
+                if call.answer.streamed:
+                    return response
+                if call.answer.reply.cut and call.prepare_resend() and (again := await _admit_resend(call)) is not None:
+                    edits = again
+                    continue
+                receiver.finish()
+                return response
+            call.answer.reply.error = str(status)
+            if call.phase is not Phase.LOST:  # as it is if a transport has made this response from a timeout
+                call.phase = Phase.FAILED
+            if not edits or not failures.is_rejection(status):
+                return response
+            response, text = await sender.read_error(response)
+            if not _is_worth_repeating(call, Rejection(status, text)):
+                return response
+            edits = await call.admit()
+    except BaseException as error:
+        if not isinstance(error, Exception) or isinstance(error, ErrorAgent) or call.phase is Phase.ANSWERED:
+            receiver.finish(error)
+        raise
+    finally:
+        if active is not None:
+            with suppress(ValueError):  # the coroutine was collected, in some other context
+                ACTIVE.reset(active)
+                if context is not None:
+                    otel_context.detach(context)
+
+
+async def send_once(call: Call, sender: Sender) -> Any:
+    """The same, for a sender whose response is the SDK's own reply, and which nothing tries again."""
+    try:
+        response = await send(call, sender, call)
+    except Exception as error:
+        call.finish(error)
+        raise
+    if call.answer.stop is not None and not call.answer.streamed:
+        call.answer.stop.response = response
+        raise call.answer.stop
+    return response
+
+
+def _is_worth_repeating(call: Call, rejection: Rejection) -> bool:
+    """Raises the limit's error if the rejection only says that our maximum cut the answer."""
+    if not rejection.reports_cut():
+        return call.edits.withdraw(rejection)
+    if not call.lowered:
+        return False
+    call.phase, call.answer.reply.cut, call.answer.reply.error = Phase.ANSWERED, True, None
+    if call.prepare_resend():
+        return True
+    call.finish()
+    if call.answer.stop is not None:
+        raise call.answer.stop
+    return False
+
+
+async def _admit_resend(call: Call) -> Json | None:
+    """If it is refused, the caller gets that error with the answer that was cut."""
+    try:
+        return await call.admit()
+    except ErrorAgent as error:
+        call.answer.stop = error
+        return None

@@ -1,0 +1,80 @@
+"""Requests for the results of earlier work. They are free and never refused, but their replies show its usage."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from otel_budget._budgets.hold import OpenReply
+from otel_budget._calls.answer import Answer
+from otel_budget._calls.call import Call, Phase
+from otel_budget._calls.deferred import jobs
+from otel_budget._calls.scope import here
+from otel_budget._calls.sizing import Sizing
+from otel_budget._formats.api import Api
+from otel_budget._formats.endpoint import Endpoint
+from otel_budget._formats.fields import as_object
+from otel_budget._usage import Charge
+from otel_budget._util.background import garbage
+from otel_budget._util.faults import guard
+
+
+class Fetch:
+    """Receives the reply to one such request, and has `account` charge what it shows."""
+
+    def __init__(self, api: Api, endpoint: Endpoint) -> None:
+        self.answer, self.endpoint = Answer(api), endpoint
+        self.scope, self._parent = here()
+        self._has_ended = False
+
+    def follow(self, stream: OpenReply) -> None:
+        self.answer.streamed = True
+
+    def finish(self, error: BaseException | None = None) -> None:
+        if not self._has_ended:
+            self._has_ended = True
+            garbage.run_safely(self._account)
+
+    def account(self) -> None:
+        raise NotImplementedError
+
+    def charge_here(self, model: str, charges: Sequence[Charge] | None = None) -> list[Charge]:
+        """For work that another process submitted. Quotas are left out: the submitter's already hold it."""
+        api = self.answer.api
+        call = Call(Sizing(api, self.endpoint, api.read_request({})), self.scope, self._parent, is_async=False)
+        call.admission.sizing.request.model, call.turns = model, 0
+        call.admission.hold_nothing(turns=0)
+        call.phase, call.answer.reply = Phase.ANSWERED, self.answer.reply
+        call.start_span()
+        call.finish(charges=charges)
+        return call.charges
+
+    def _account(self) -> None:
+        with guard("charging for results"):
+            self.account()
+
+
+class ResponseFetch(Fetch):
+    """Polls, resumes or cancels a background response."""
+
+    def __init__(self, api: Api, endpoint: Endpoint, response_id: str) -> None:
+        super().__init__(api, endpoint)
+        self._id = jobs.inner_id(response_id)
+        if (job := jobs.pending.get(self._id)) is not None and job.call.lowered:
+            self.answer.is_unacceptable = lambda reply: reply.cut
+
+    def account(self) -> None:
+        answer, reply = self.answer, self.answer.reply
+        if not reply.finish_reasons:
+            return
+        if (job := jobs.pending.pop(self._id, None)) is not None:
+            jobs.mark_charged(self._id)
+            # One that was cancelled has no usage, and is estimated from the time that it ran.
+            answer.stop = job.conclude(reply if reply.final or reply.error else None)
+            charges = job.call.charges
+        else:
+            # Any other stored response was charged when it was made. Only a background one can be streamed again.
+            in_background = answer.streamed or as_object(answer.document).get("background") is True
+            is_news = in_background and reply.final and jobs.mark_charged(self._id)
+            charges = self.charge_here(reply.model or "") if is_news else []
+        if charges:
+            jobs.conclude_quotas(self.scope, self._id, charges)

@@ -1,0 +1,59 @@
+"""How a call waits for room that other calls hold."""
+
+from __future__ import annotations
+
+import logging
+import time
+
+from otel_budget._budgets.budget import Budget
+from otel_budget._budgets.wait_queue import Waiter, WaitQueue
+from otel_budget._calls.profiles import ModelProfile
+from otel_budget._calls.state import state
+from otel_budget._util.faults import log_once
+
+_PAUSE_SHARE, _LONGEST_PAUSE, _MOST_PAUSES = 0.02, 0.02, 10
+_USUAL_SECONDS = 1.0  # for a model that has not answered yet
+
+
+class Waiting:
+    """One call's time in the queues, from its first wait until it is admitted or gives up."""
+
+    seconds = 0.0  # spent waiting for other calls to end
+
+    def __init__(self, profile: ModelProfile, is_async: bool) -> None:
+        self.waiter = Waiter(is_async)
+        self._call_seconds = _USUAL_SECONDS if profile.seconds is None else profile.seconds
+        self._first: Waiter | None = None
+        self._moved_at = time.monotonic()
+
+    async def for_arrivals(self, queue: WaitQueue) -> None:
+        """Let the other calls of a `gather` or a thread pool reach the queue, so that the first takes only its share.
+
+        Each pause is a small part of the time that this model's calls take.
+        """
+        self.waiter.join(queue)
+        for _ in range(_MOST_PAUSES):
+            arrived = len(queue.waiters)
+            await self.waiter.sleep(min(_PAUSE_SHARE * self._call_seconds, _LONGEST_PAUSE))
+            if len(queue.waiters) <= arrived:
+                break
+
+    async def for_room(self, budget: Budget, queue: WaitQueue) -> bool:
+        """Wait until it is worth deciding again. Returns False once the queue has stood still for `max_wait`."""
+        began, first = time.monotonic(), queue.first()
+        has_turn = queue.has_turn(self.waiter)
+        if first is not self._first and not has_turn:
+            self._first, self._moved_at = first, began
+        elif has_turn and self._first is not None:  # from here on, nothing that other calls do gives it more time
+            self._first, self._moved_at = None, began
+        patience = self._moved_at + state.settings.max_wait - began
+        if patience <= 0:
+            return False
+        if has_turn:
+            log_once("wait", "A call waits for others to end, since they hold its budget.", level=logging.INFO)
+            queue.busy_until = began + 2 * self._call_seconds
+            for hold in budget.local_holds():
+                hold.read_ahead()
+        await self.waiter.wait_in(queue, patience)
+        self.seconds += time.monotonic() - began
+        return True
