@@ -155,7 +155,7 @@ def test_without_capture_no_content_is_recorded_even_from_errors(app, provider, 
     assert [span.status.is_ok for span in telemetry.spans] == [False] * 6 + [
         True,
         False,
-    ]  # only parsing the last failed
+    ]
     recorded = [span.to_json() for span in telemetry.spans] + [telemetry.reader.get_metrics_data().to_json()]
     assert SECRET not in "".join(recorded) + caplog.text
 

@@ -14,7 +14,7 @@ import pytest
 import time_machine
 
 import otel_budget
-from otel_budget import ErrorBudget, ErrorMaxTurns, ErrorUnpriced, Quota, quota_status
+from otel_budget import ErrorBudget, ErrorBusy, ErrorMaxTurns, ErrorUnpriced, Quota, quota_status
 from tests.provider import Canned, Usage, messages_body
 from tests.providers.deferred import (
     CLAUDE,
@@ -124,7 +124,7 @@ class TestBackgroundResponses:
 
     def test_submitting_without_polling_cannot_pass_the_limit(self, app, provider, telemetry):
         script(provider, *[response("queued", id=f"resp_{number}") for number in range(20)])
-        with otel_budget.budget(max_cost=0.5), pytest.raises(ErrorBudget):
+        with otel_budget.budget(max_cost=0.5), pytest.raises(ErrorBusy):
             for _ in range(20):
                 submit(app)
         worst = [0.0025 + request.get("max_output_tokens", 16_384) * 1e-5 for request in provider.requests]
@@ -299,7 +299,7 @@ class TestOpenAIBatches:
 
     def test_a_loop_of_submissions_ends(self, app, provider, telemetry):
         script(provider, *[batch("validating", id=f"batch_{number}") for number in range(20)])
-        with otel_budget.budget(max_cost=0.5), pytest.raises(ErrorBudget):
+        with otel_budget.budget(max_cost=0.5), pytest.raises(ErrorBusy):
             for _ in range(20):
                 submit_file(app)
         assert 1 < len(provider.requests) < 10
@@ -309,7 +309,7 @@ class TestOpenAIBatches:
         with otel_budget.budget(max_cost=needed(app)) as run:
             script(provider, batch("validating"), batch("failed", output_file_id=None))
             submit_file(app)
-            with pytest.raises(ErrorBudget):
+            with pytest.raises(ErrorBusy):
                 app.chat()
             app.openai.batches.retrieve("batch_1")
             app.chat()
@@ -377,7 +377,7 @@ class TestAnthropicBatches:
 
     def test_only_batches_whose_worst_case_fits_are_submitted(self, app, provider, telemetry):
         script(provider, message_batch(provider))
-        with otel_budget.budget(max_cost=1), pytest.raises(ErrorBudget) as caught:
+        with otel_budget.budget(max_cost=1), pytest.raises(ErrorBusy) as caught:
             submit_inline(app.anthropic, 100)
             submit_inline(app.anthropic, 100)
         assert len(provider.requests) == 1
