@@ -99,7 +99,7 @@ class Sizing:
         if stated is not None:
             # The model's maximum still bounds an absurd one, but betas raise it, so a plausible one is believed.
             aliased = rates is not None and rates.source == "user"  # which tells its price, and no more
-            output = stated if stated <= 2 * (_UNKNOWN_MAXIMUM if aliased else output) else output
+            output = stated if stated <= 3 * (_UNKNOWN_MAXIMUM if aliased else output) else output
         tier = (rates or GUESSED_RATES).tier(tokens)
         picos = tier.request + tokens * tier.dearest_input
         output_rate, markup = tier.dearest_output, profile.markup

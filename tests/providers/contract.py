@@ -64,6 +64,11 @@ async def calling(sdk, mode):
         await settled(sdk.disconnect(client))
 
 
+def library_class(value):
+    """For urllib3 the caller gets a subclass."""
+    return next(kind for kind in type(value).__mro__ if not kind.__module__.startswith("otel_budget"))
+
+
 both_forms = pytest.mark.parametrize("streamed", [False, True], ids=["whole", "streamed"])
 
 
@@ -174,7 +179,7 @@ class Contract:
         async def kinds():
             reply, stream = await caller.ask(), await caller.open()
             chunks = caller.sdk.chunks(stream)
-            return type(reply), type(stream), type(chunks), [type(chunk) async for chunk in each(chunks)]
+            return type(reply), library_class(stream), type(chunks), [type(chunk) async for chunk in each(chunks)]
 
         with otel_budget.budget(max_cost=100):
             hooked = await kinds()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import sys
 from collections.abc import AsyncIterator, Mapping
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from otel_budget._adapters.http.bodies import Form, Replay, as_bytes, decompress, form_of, peek_file
@@ -20,18 +20,38 @@ _BUFFER_LIMIT = 2**16
 
 
 def install(module_name: str) -> None:
-    patch(sys.modules[module_name].ClientSession, "_request", _request)
+    session_type = sys.modules[module_name].ClientSession
+    patch(session_type, "_request", _request)
+    ours = vars(session_type)["_request"]
+    for name, method in (("request", ()), ("post", ("POST",)), ("get", ("GET",))):
+        patch(session_type, name, partial(_public_request, session_type, ours, method))
 
 
 def _request(wrapped: Any, session: Any, args: Args, kwargs: dict[str, Any]) -> Any:
-    options = dict(zip(("method", "str_or_url"), args, strict=False)) | kwargs
-    if not may_matter(str(options.get("method")).upper(), str(options.get("str_or_url"))):
+    request = _open(session, wrapped, args, kwargs)
+    return wrapped(*args, **kwargs) if request is None else intercept(request)
+
+
+def _public_request(
+    session_type: Any, ours: Any, method: Args, wrapped: Any, session: Any, args: Args, kwargs: dict[str, Any]
+) -> Any:
+    """vcrpy and other test tools replace the method that we hook, and then these are the only way in."""
+    if vars(session_type)["_request"] is ours:
         return wrapped(*args, **kwargs)
+    request = _open(session, lambda *given, **options: wrapped(*given[len(method) :], **options), method + args, kwargs)
+    if request is None:
+        return wrapped(*args, **kwargs)
+    return sys.modules["aiohttp.client"]._RequestContextManager(intercept(request))
+
+
+def _open(session: Any, send: Any, args: Args, kwargs: dict[str, Any]) -> AiohttpRequest | None:
+    options = dict(zip(("method", "url"), args, strict=False)) | kwargs
+    if not may_matter(str(options.get("method")).upper(), str(options.get("url", ""))):
+        return None
     try:
-        request = AiohttpRequest(session, wrapped, options)
-    except (ValueError, TypeError, AssertionError):  # a bad URL, which is for aiohttp to report
-        return wrapped(*args, **kwargs)
-    return intercept(request)
+        return AiohttpRequest(session, send, options)
+    except (KeyError, ValueError, TypeError, AssertionError):  # bad arguments, which are for aiohttp to report
+        return None
 
 
 class AiohttpRequest(HttpRequest):
@@ -42,7 +62,7 @@ class AiohttpRequest(HttpRequest):
 
     def __init__(self, session: Any, send: Any, options: dict[str, Any]) -> None:
         self._session, self._send = session, send
-        self.method, self._url = options.pop("method").upper(), options.pop("str_or_url")
+        self.method, self._url = options.pop("method").upper(), options.pop("url")
         url = session._build_url(self._url)
         self.origin, self.target, self._options = str(url.origin()), url.raw_path_qs, options
         asked = options.get("raise_for_status")

@@ -14,7 +14,7 @@ from otel_budget._formats.audio import SPEECH
 from otel_budget._formats.cohere import FirstVersion
 from otel_budget._formats.ollama import Ollama
 from otel_budget._formats.unknown import Unknown
-from otel_budget._util.faults import guard
+from otel_budget._util.faults import guard, report_fault
 
 _MEDIA = "audio/", "video/", "image/"
 
@@ -26,9 +26,13 @@ async def receive(request: HttpRequest, response: Any, receiver: Receiver, strea
     is_events = content_type.startswith("text/event-stream")
     if content_type.startswith(_MEDIA) or (answer.api is SPEECH and not (streams or is_events)):
         return response  # it tells no usage, and the caller may want to play it as it comes
-    if streams or is_events:
-        return await request.watch(response, _reader_for(receiver, content_type))
-    response, content = await request.read(response)
+    try:
+        if streams or is_events:
+            return await request.watch(response, _reader_for(receiver, content_type))
+        response, content = await request.read(response)
+    except (AttributeError, TypeError) as fault:  # a response of a kind that we do not know is charged an estimate
+        report_fault("reading a reply", fault)
+        return response
     answer.read(content)
     if reads_headers:
         with guard("reading a reply's headers"):

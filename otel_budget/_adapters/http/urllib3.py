@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import sys
 from collections.abc import Iterator, Mapping
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from otel_budget._adapters.http.bodies import ChunkFile, Form, Replay, as_bytes, decompress, peek_file
@@ -84,19 +84,22 @@ class Urllib3Request(HttpRequest):
         encoding = response.headers.get("content-encoding", "")
         if self._options.get("preload_content", True) and not self.wants_stream:
             content = response.data or b""
-            return response, content if response.decode_content else decompress(content, encoding)
+            return response, content if self._options.get("decode_content", True) else decompress(content, encoding)
         raw = response.read(decode_content=False)
-        response.release_conn()
+        _close(response)
         return self._like(response, io.BytesIO(raw)), decompress(raw, encoding)
 
     async def watch(self, response: Any, reader: StreamReader) -> Any:
         is_read = self._options.get("preload_content", True) and not self.wants_stream
         source = [response.data] if is_read else _as_they_come(response, _PIECE, decode_content=True)
-        response.headers.discard("content-length")
         if "content-encoding" in response.headers:
             reader = GzipReader(reader, is_decoded=True)
         body = StreamBody(reader, source, is_async=False)
-        watched = self._like(response, io.BufferedReader(ChunkFile(body, body.close, *_closers(response)), _PIECE))
+        watched = self._like(
+            response, io.BufferedReader(ChunkFile(body, body.close, partial(_close, response)), _PIECE)
+        )
+        watched.headers.discard("content-length")
+        watched.length_remaining = None
         if "content-encoding" in response.headers:
             watched.headers["content-encoding"] = "gzip"
         self.wants_stream = True
@@ -111,14 +114,14 @@ class Urllib3Request(HttpRequest):
         """A new response, with that body. requests takes its cookies from the original's."""
         return _response_type(sys.modules["urllib3"].HTTPResponse)(
             body,
-            response.headers.copy(),
+            sys.modules["urllib3"].response.HTTPHeaderDict(response.headers),
             response.status,
             version=response.version,
             reason=response.reason,
             preload_content=False,
-            decode_content=response.decode_content,
+            decode_content=self._options.get("decode_content", True),
             original_response=getattr(response, "_original_response", None),
-            retries=response.retries,
+            retries=getattr(response, "retries", None),
             enforce_content_length=False,
             request_method=self.method,
             request_url=self._options["url"],
@@ -135,17 +138,22 @@ class _Chunks:
         return self._replay.chunks()
 
 
-def _closers(response: Any) -> tuple[Any, ...]:
-    return response.close, response.release_conn
+def _close(response: Any) -> None:
+    """One that has been read to its end has already given its connection back, and that stays open."""
+    response.close()
+    if hasattr(response, "release_conn"):
+        response.release_conn()
 
 
 def _as_they_come(response: Any, size: int | None, decode_content: bool | None) -> Iterator[bytes]:
     """`read` would wait until it has `size` bytes."""
-    if hasattr(sys.modules["urllib3"].HTTPResponse, "read1"):
-        while chunk := response.read1(size or _PIECE, decode_content=decode_content):
-            yield chunk
-    else:  # before urllib3 2.2
-        yield from sys.modules["urllib3"].HTTPResponse.stream(response, size, decode_content)
+    base = sys.modules["urllib3"].HTTPResponse
+    if not isinstance(response, base):  # a test tool's stand-in
+        yield from response.stream(size, decode_content=decode_content)
+    elif not hasattr(base, "read1"):  # before urllib3 2.2
+        yield from base.stream(response, size, decode_content)
+    else:
+        yield from iter(partial(response.read1, size or _PIECE, decode_content=decode_content), b"")
 
 
 @cache

@@ -1,0 +1,337 @@
+"""What the HTTP hooks must get right beyond the shared contract: other traffic, odd bodies, layers and faults."""
+
+import asyncio
+import gzip
+import io
+import json
+import zlib
+
+import aiohttp
+import brotli
+import httpx
+import httpx2
+import openai
+import pytest
+import requests
+import respx
+import urllib3
+import vcr
+
+import otel_budget
+from otel_budget import ErrorAgent, ErrorBudget, ErrorMaxTurns, Usage, budget
+from otel_budget._adapters.http import exchange
+from otel_budget._calls import admission
+from tests.core.helpers import chat_reply, maximum_of, open_holds
+from tests.provider import Canned, sse
+from tests.providers.contract import both_forms, caller_fixture
+from tests.providers.sdks import MESSAGES, each, settled
+from tests.providers.sdks_http import JSON, PATH, SDKS
+from tests.support import ANSWER, CALL_COST
+
+caller = caller_fixture(SDKS)
+BODY = {"model": "gpt-4o", "messages": MESSAGES, "max_tokens": 600}
+
+
+async def post(caller, path, body, headers=JSON):
+    response = await settled(caller.sdk.post(caller.client, caller.server.url + path, body, headers))
+    return await settled(caller.sdk.content(response))
+
+
+def one_shot(caller, *pieces):
+    async def pieces_async():
+        for piece in pieces:
+            yield piece
+
+    return pieces_async() if caller.is_async else iter(pieces)
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/orders", BODY),
+        ("/v1/messages", {"to": "+15550100", "text": "Your parcel is here."}),
+        ("/surveys/7/responses", {"input": "Yes"}),
+        ("/api/chat", {"messages": MESSAGES}),
+        ("/cars/batches", {"model": "Corolla", "input": 3}),
+        ("/videos", {"title": "Cats"}),
+        ("/v1/models/churn:predict", {"instances": [[1, 2]]}),
+        ("/model/churn/invoke", {"input": [1, 2]}),
+        (PATH, ["not", "an", "object"]),
+    ],
+)
+async def test_other_traffic_goes_through_byte_for_byte_under_a_spent_limit(caller, path, body):
+    content = json.dumps(body, indent=1).encode()
+    caller.server.script.extend([Canned(b"reply")] * 2)
+    with budget(max_cost=0, max_turns=0):
+        assert await post(caller, path, content) == b"reply"
+    assert not caller.telemetry.calls
+    otel_budget.uninstrument()
+    await post(caller, path, content)
+    assert caller.server.received[0] == caller.server.received[1]
+
+
+async def test_a_one_shot_body_of_other_traffic_arrives_whole(caller):
+    caller.server.script.append(Canned(b"reply"))
+    with budget(max_turns=0):
+        await post(caller, "/v1/messages", one_shot(caller, b"plain ", b"text, ", b"and more"))
+    assert caller.server.received[0][1] == b"plain text, and more"
+
+
+@pytest.mark.parametrize("kind", ["one-shot", "compressed", "signed", "digest"])
+async def test_a_body_that_cannot_be_edited_goes_as_written_or_is_refused(caller, kind):
+    content = json.dumps(BODY | {"max_tokens": 4000}).encode()
+    content = gzip.compress(content) if kind == "compressed" else content
+    headers = {
+        "compressed": {"Content-Encoding": "gzip"},
+        "signed": {"Authorization": "HMAC-SHA256 Credential=me, Signature=00ff"},
+        "digest": {"Content-Digest": "sha-256=:AAAA:"},
+    }.get(kind, {})
+
+    def send():
+        body = one_shot(caller, content[:9], content[9:]) if kind == "one-shot" else content
+        return post(caller, PATH, body, JSON | headers)
+
+    with budget(max_cost=0.03), pytest.raises(ErrorBudget):
+        await send()
+    with budget(max_cost=0.05, max_output_tokens=100) as run:
+        await send()
+    assert [raw for _, raw in caller.server.received] == [content]
+    assert run.usage == Usage(1000, 550, CALL_COST, 1)
+
+
+def test_a_file_as_the_body_is_counted_and_not_edited(provider):
+    content = json.dumps(BODY).encode()
+    with budget(max_cost=1) as run:
+        requests.post(provider.url + PATH, data=io.BytesIO(content))
+    assert (provider.received[0][1], run.usage.total_cost_usd) == (content, CALL_COST)
+
+
+@both_forms
+@pytest.mark.parametrize("encoding", ["gzip", "br"])
+async def test_a_compressed_reply_is_read(caller, streamed, encoding):
+    if encoding == "br" and streamed and caller.sdk.name == "urllib":
+        encoding = "gzip"  # urllib unpacks nothing, and we unpack only gzip as it streams
+    answer = caller.server.answer
+
+    def compressed(*request):
+        body = answer(*request).body
+        content = b"".join(map(sse, body)) if streamed else json.dumps(body).encode()
+        packed = gzip.compress(content) if encoding == "gzip" else brotli.compress(content)
+        pieces = [packed[start : start + 100] for start in range(0, len(packed), 100)]
+        return Canned(pieces if streamed else packed, headers={"Content-Encoding": encoding})
+
+    caller.server.answer = compressed
+    with budget(max_cost=1) as run:
+        if caller.sdk.name == "urllib":
+            content = await post(caller, PATH, caller.sdk.body(600, stream=streamed))
+            assert b"549 " in (gzip if encoding == "gzip" else brotli).decompress(content)
+        else:
+            assert await caller.answer(streamed) == ANSWER
+    assert run.usage == Usage(1000, 550, CALL_COST, 1)
+
+
+def test_a_relay_that_reads_raw_bytes_gets_them_in_the_encoding_that_the_headers_name(provider):
+    answer = provider.answer
+    provider.answer = lambda *request: Canned(
+        [zlib.compress(b"".join(map(sse, answer(*request).body)))], headers={"Content-Encoding": "deflate"}
+    )
+    with budget() as run, httpx.stream("POST", provider.url + PATH, json=BODY | {"stream": True}) as response:
+        assert response.headers["content-encoding"] == "gzip"
+        assert gzip.decompress(b"".join(response.iter_raw())).endswith(b"data: [DONE]\n\n")
+    assert run.usage.total_cost_usd == CALL_COST
+
+
+async def test_a_stream_that_is_read_at_once_has_no_usage_event_that_only_we_asked_for(caller):
+    with budget() as run:
+        content = await post(caller, PATH, caller.sdk.body(600, stream=True))
+    assert b"usage" not in content and content.endswith(b"data: [DONE]\n\n")
+    assert run.usage.total_cost_usd == CALL_COST
+
+
+async def test_each_chunk_is_passed_on_as_it_comes(caller):
+    first = {"choices": [{"delta": {"content": "x" * 600}}]}  # longer than what requests reads at a time
+    caller.server.script.append(Canned([first, 30]))
+    stream = await caller.open()
+    assert caller.sdk.chunk_text(await anext(each(caller.sdk.chunks(stream)))) == "x" * 600
+    await settled(caller.sdk.close(stream))
+    assert not open_holds()
+
+
+def test_requests_keeps_its_cookies(provider):
+    reply = chat_reply()
+    reply.headers["Set-Cookie"] = "route=a"
+    provider.script.append(reply)
+    with budget():
+        assert requests.post(provider.url + PATH, json=BODY).cookies["route"] == "a"
+
+
+def test_a_form_that_is_already_bytes_is_read(provider):
+    provider.script.append(Canned({"text": "Hi", "usage": {"type": "duration", "seconds": 60}}))
+    with budget(max_cost=1) as run:
+        requests.post(provider.url + "/v1/audio/transcriptions", {"model": "whisper-1"}, files={"file": b"\0" * 9000})
+    assert run.usage.total_cost_usd == 0.006
+
+
+def test_skip_sdks_leaves_that_sdk_alone_at_every_layer(app, provider):
+    otel_budget.instrument(skip_sdks=["openai"])
+    with budget() as run:
+        app.chat()
+        httpx2.post(provider.url + PATH, json=BODY)
+    assert run.usage.model_calls == 1
+
+
+class TestLayers:
+    def lose_replies(self, provider, lost):
+        charge = provider.charge
+
+        def lossy(request):
+            charged = charge(request)
+            if provider.bill.requests <= lost:
+                raise ConnectionAbortedError
+            return charged
+
+        provider.charge, provider.handle_error = lossy, lambda *_: None
+
+    async def through_retries(self, library, url, body):
+        if library == "urllib3":
+            retries = urllib3.Retry(total=50, allowed_methods=None)
+            return urllib3.request("POST", url, json=body, retries=retries)
+        if library == "aiohttp":
+
+            async def retry(request, send):
+                while True:
+                    try:
+                        return await send(request)
+                    except aiohttp.ClientError:
+                        pass
+
+            async with aiohttp.ClientSession(middlewares=[retry]) as session:
+                return await session.post(url, json=body)
+
+        class Retrying(httpx2.HTTPTransport):
+            def handle_request(self, request):
+                while True:
+                    try:
+                        return super().handle_request(request)
+                    except httpx2.TransportError:
+                        pass
+
+        return httpx2.Client(transport=Retrying()).post(url, json=body)
+
+    @pytest.mark.parametrize("library", ["httpx2", "urllib3", "aiohttp"])
+    async def test_retries_below_the_hook_are_charged_and_stopped(self, provider, telemetry, library):
+        self.lose_replies(provider, 2)
+        with budget(max_cost=1, max_turns=1) as run:
+            await self.through_retries(library, provider.url + PATH, BODY)
+        assert (provider.bill.requests, run.usage.model_calls, len(telemetry.calls)) == (3, 1, 1)
+        assert provider.bill.usd <= run.usage.total_cost_usd < 4 * CALL_COST
+
+    @pytest.mark.parametrize("maximum", [600, None])
+    @pytest.mark.parametrize("library", ["httpx2", "urllib3", "aiohttp"])
+    async def test_a_transport_that_retries_for_ever_stays_within_the_limit(self, provider, library, maximum):
+        self.lose_replies(provider, 100)
+        with budget(max_cost=0.05), pytest.raises(ErrorBudget):
+            await self.through_retries(library, provider.url + PATH, BODY | {"max_tokens": maximum})
+        assert 0 < provider.bill.usd <= 0.05
+
+    def test_a_transport_that_hands_over_to_another_library_counts_once(self, provider, telemetry):
+        def forward(request):
+            body = json.loads(request.content) | {"user": "gateway"}
+            return httpx2.Response(200, json=requests.post(provider.url + PATH, json=body).json())
+
+        client = openai.OpenAI(http_client=httpx2.Client(transport=httpx2.MockTransport(forward)))
+        with budget(max_cost=0.02) as run:
+            client.chat.completions.create(model="gpt-4o", messages=MESSAGES)
+        assert (run.usage, len(telemetry.calls)) == (Usage(1000, 550, CALL_COST, 1), 1)
+        assert maximum_of(provider.requests[0]) < 2000
+
+    def test_another_call_made_from_an_event_hook_counts_too(self, provider):
+        def moderate(_request):
+            httpx2.post(provider.url + PATH, json=BODY | {"messages": [{"role": "user", "content": "Is it safe?"}]})
+
+        with budget(max_cost=1) as run:
+            httpx2.Client(event_hooks={"request": [moderate]}).post(provider.url + PATH, json=BODY)
+        assert run.usage.model_calls == 2
+        assert run.usage.total_cost_usd == pytest.approx(provider.bill.usd)
+
+    def test_a_reply_that_an_event_hook_throws_away_is_charged(self, provider):
+        def refuse(_response):
+            raise LookupError
+
+        with budget(max_cost=1) as run, pytest.raises(LookupError):
+            httpx2.Client(event_hooks={"response": [refuse]}).post(provider.url + PATH, json=BODY)
+        assert run.usage.total_cost_usd >= provider.bill.usd > 0
+
+    @pytest.mark.parametrize("ours_first", [True, False])
+    @both_forms
+    def test_respx(self, ours_first, streamed):
+        reply = chat_reply().body
+        if ours_first:
+            otel_budget.instrument()
+        with respx.mock() as mock, budget(max_turns=1) as run:
+            mock.post("https://api.openai.com" + PATH).respond(json=reply)
+            assert httpx.post("https://api.openai.com" + PATH, json=BODY | {"stream": streamed}).json() == reply
+            with pytest.raises(ErrorMaxTurns):
+                httpx.post("https://api.openai.com" + PATH, json=BODY)
+        assert run.usage.total_cost_usd == CALL_COST
+
+    @pytest.mark.parametrize("ours_first", [True, False])
+    @both_forms
+    async def test_vcrpy_records_and_replays(self, caller, tmp_path, ours_first, streamed):
+        for _ in range(2):
+            otel_budget.uninstrument()
+            if ours_first:
+                otel_budget.instrument()
+            with vcr.use_cassette(str(tmp_path / "cassette.yaml")), budget(max_cost=1) as run:
+                client = await settled(caller.sdk.connect(caller.server.url, caller.is_async))
+                caller.client, earlier = client, caller.client
+                assert await caller.answer(streamed) == ANSWER
+                await settled(caller.sdk.disconnect(client))
+                caller.client = earlier
+            assert run.usage == Usage(1000, 550, CALL_COST, 1)
+        assert caller.server.bill.requests == 1
+
+
+@pytest.mark.usefixtures("guards_on")
+class TestOurOwnFaults:
+    def fail(self, *_args, **_kwargs):
+        raise ZeroDivisionError
+
+    @pytest.mark.parametrize("where", [(admission.Admission, "_demand"), (exchange.Exchange, "_size")])
+    def test_under_a_limit_a_fault_in_admission_refuses_the_call(self, app, provider, monkeypatch, where):
+        monkeypatch.setattr(*where, self.fail)
+        with budget(max_turns=3), pytest.raises(ErrorAgent, match="ZeroDivisionError"):
+            app.chat()
+        assert not provider.requests and not open_holds()
+
+    def test_with_no_limit_the_call_goes_and_is_counted(self, app, monkeypatch, caplog):
+        monkeypatch.setattr(admission.Admission, "_demand", self.fail)
+        with budget() as run:
+            app.chat()
+        assert run.usage == Usage(1000, 550, CALL_COST, 1)
+        assert "ZeroDivisionError" in caplog.text
+
+    def test_a_fault_in_telling_what_a_request_is_never_refuses_other_traffic(self, provider, monkeypatch):
+        monkeypatch.setattr(exchange, "looks_like_model_request", self.fail)
+        provider.script.append(Canned(b"sent"))
+        with budget(max_turns=0):
+            assert requests.post(provider.url + "/v1/messages", json={"to": "me"}).content == b"sent"
+
+    def test_an_error_of_the_callers_own_body_reaches_the_caller(self, provider):
+        def body():
+            yield b'{"model":'
+            raise LookupError
+
+        provider.handle_error = lambda *_: None
+        with budget(max_cost=1), pytest.raises(LookupError):
+            httpx2.post(provider.url + PATH, content=body())
+
+
+async def test_a_call_that_is_cancelled_in_aiohttp_leaves_no_hold(provider):
+    provider.latency = 30
+    async with aiohttp.ClientSession() as session:
+        with budget(max_cost=1) as run, pytest.raises(TimeoutError):
+            async with asyncio.timeout(0.3):
+                await session.post(provider.url + PATH, json=BODY)
+    assert run.usage.total_cost_usd >= provider.bill.usd > 0
+    assert not open_holds()
