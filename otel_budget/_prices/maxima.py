@@ -14,12 +14,13 @@ _MAXIMA = {
     r"gemini-3\.1-flash-image-preview": 65_536,
     r"gpt-4\.1|o1-preview|gemini-.*-image": 32_768,
     r"claude-(sonnet|haiku|opus)-4[-.]5|claude-sonnet-4(-0|[-@]2025|$)": 64_000,
-    r"o1-mini|gemini-(2\.5|3)": 65_536,
+    r"claude-(3[-.]7|[a-z]+-(4[-.][6-9]|5|latest)(?!\d)|mythos-preview)": 128_000,
+    r"o1-mini|gemini-(2\.5|3|omni|robotics|(pro|flash|flash-lite)-latest)|nova-2-(lite|pro)": 65_536,
     r"o[134](-|$)|codex-mini": 100_000,
     r"gpt-5-pro": 272_000,
     r"openai\.gpt-6\.1": 131_072,  # on Bedrock
-    r"gpt-[56]": 128_000,
-    r"deepseek-v4": 393_216,
+    r"gpt-[56]|(gpt-)?daybreak|chat-latest": 128_000,
+    r"deepseek-(v4|flash)": 393_216,
     r"nova-(micro|lite|pro)-v1": 10_000,
     r"titan-text-premier": 3_072,
     r"titan-text-lite": 4_096,
@@ -29,5 +30,6 @@ _MAXIMA = {
 
 @lru_cache(maxsize=1024)
 def max_output(model: str) -> int | None:
+    """The most tokens that the model writes in one answer, or None if that is not known."""
     name = model.lower()
     return next((most for pattern, most in _MAXIMA.items() if re.search(rf"(^|[/.:])({pattern})", name)), None)
