@@ -1,18 +1,19 @@
-"""Takes stock of what a request sends: its text, and allowances for what is not text."""
+"""Sizes what a request sends: its text, pictures and documents, and allowances for what cannot be counted."""
 
 from __future__ import annotations
 
 import base64
-import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import orjson
 
-from otel_budget._formats.density import estimate_tokens, utf8_size
+from otel_budget._formats.attachments import MOST_DOCUMENT_TOKENS, document_tokens, picture_size
+from otel_budget._formats.density import estimate_tokens, template_tokens, utf8_size
 from otel_budget._formats.fields import Json, as_object
+from otel_budget._formats.vision import MOST_IMAGE_TOKENS, image_tokens
 
-IMAGE_TOKENS = 3_500
+IMAGE_TOKENS = 3_500  # for a picture that an image model edits
 AUDIO_TOKENS = 2_000
 VIDEO_TOKENS = 20_000
 REMOTE_FILE_TOKENS = 20_000
@@ -21,21 +22,10 @@ WEB_TOOL_TOKENS = 30_000
 BUILT_IN_TOOL_TOKENS = 5_000
 SEARCHES = 3
 
-_PAGE_TOKENS = 3_000
-_BYTES_IN_A_PAGE = 10_000
-_PDF_PAGE = re.compile(rb"/Type\s*/Page\b")
 _LOWEST_BYTE_RATE = 4_000
 _AUDIO_BYTES_IN_A_TOKEN = _LOWEST_BYTE_RATE // 32  # at 32 tokens a second
-# By model name: its tokens for one of OpenAI's, whether digits go singly, and the tokens put around a conversation.
-_FAMILIES = {
-    r"gpt(?!-oss)|^o\d|embed": (1.0, False, 0),
-    r"claude-(3|\w+-4(?![-.][7-9]))": (1.15, False, 0),
-    r"claude": (1.4, False, 0),
-    r"grok": (1.15, True, 700),
-    r"": (1.15, True, 100),
-}
-_LOW_DETAIL = 0.125  # of a picture
 _MESSAGE_TOKENS = 8
+_DETAILS = {"low": "low", "high": "high", "ultra_high": "ultra_high", "MEDIA_RESOLUTION_ULTRA_HIGH": "ultra_high"}
 # The parts that agents' conversations are mostly made of, spared the search for a special case.
 _PLAIN_PARTS = frozenset(
     ("text", "input_text", "output_text", "message", "function", "function_call_output", "tool_result")
@@ -43,9 +33,14 @@ _PLAIN_PARTS = frozenset(
 
 
 class Prompt:
+    """Collects the parts of a request that are billed as input, and says how many tokens they make.
+
+    `weigh_part` is the wire format's function for parts that are not plain text. It returns whether it added the part.
+    """
+
     long_cache = False  # asks for the dearer one-hour cache
     open_ended = False  # the provider adds input of its own
-    images = 0.0
+    images = 0  # pictures whose data is not at hand, unlike those in `pictures`
     allowance = 0  # tokens for what cannot be counted
     fees = 0  # nanodollars
     units: dict[str, float] | None = None
@@ -59,18 +54,19 @@ class Prompt:
 
     @classmethod
     def merged(cls, prompts: Iterable[Prompt]) -> Prompt:
-        """Their tokens together."""
+        """One prompt with the tokens of them all, without their fees and units."""
         whole = cls(weigh_typed_part)
         for prompt in prompts:
             whole.texts += prompt.texts
             whole.documents += prompt.documents
+            whole.pictures += prompt.pictures
             whole.framing += prompt.framing
             whole.allowance += prompt.allowance
             whole.images += prompt.images
         return whole
 
     def add(self, value: Any) -> None:
-        """Never iterates anything but lists and mappings, so the caller's generators are safe."""
+        """Add any part of a request. Only lists and mappings are iterated, so the caller's generators are safe."""
         if type(value) is dict:
             if self._weigh_part(value, self):
                 return
@@ -93,7 +89,7 @@ class Prompt:
                 self.add(item)
 
     def add_messages(self, messages: Any) -> None:
-        """Like `add`, but only good for `bound`."""
+        """Add a conversation more quickly than `add` does. After this, `bound` is right but `estimate` is too high."""
         try:  # most conversations are only roles and text
             texts = [message["content"] for message in messages if len(message) == 2] if type(messages) is list else ()
             if texts and len(texts) == len(messages):
@@ -104,7 +100,7 @@ class Prompt:
         self.add(messages)
 
     def add_json(self, value: Any) -> None:
-        """For schemas and tool arguments, whose keys the model reads too."""
+        """Add a schema or tool arguments, whose keys the model reads too."""
         try:
             text = orjson.dumps(value, _plain, orjson.OPT_NON_STR_KEYS).decode()
         except TypeError:  # a lone surrogate or an integer past 64 bits
@@ -116,8 +112,7 @@ class Prompt:
         self.units = {**(self.units or {}), unit: (self.units or {}).get(unit, 0) + amount}
 
     def add_picture(self, part: Json) -> None:
-        low = "low" in (part.get("detail"), as_object(part.get("image_url")).get("detail"))
-        self.images += _LOW_DETAIL if low else 1
+        """`part` holds the picture, as bytes, base64 or a URL, and its level of detail, in any wire format."""
         self.pictures.append(part)
 
     def add_audio(self, size: int = 0) -> None:
@@ -141,28 +136,24 @@ class Prompt:
         self.add_units("web_searches", searches)
 
     def bound(self, model: str) -> int:
-        """Cheap, and well above the true count."""
+        """A cheap upper bound that holds for every model, since the name may be an alias. It opens no file."""
         tokens = self.framing + (utf8_size("".join(self.texts)) if self.texts else 0)
-        if self.allowance or self.images or self.documents:
-            tokens += 3 * self._allowances(model)
-            tokens += sum(REMOTE_FILE_TOKENS + 4 * len(data) for data in self.documents)
+        if self.allowance or self.images or self.pictures or self.documents:
+            tokens += 3 * self.allowance + MOST_IMAGE_TOKENS * (self.images + len(self.pictures))
+            tokens += MOST_DOCUMENT_TOKENS if self.documents else 0
         return tokens
 
     def estimate(self, model: str, with_template: bool) -> int:
-        density, single_digits, template = next(
-            traits for pattern, traits in _FAMILIES.items() if re.search(pattern, model)
-        )
-        text = (
-            int(density * estimate_tokens(" ".join(self.texts), single_digits=single_digits)) + template * with_template
-        )
-        return text + self.framing + self._allowances(model) + _PAGE_TOKENS * sum(map(_pages, self.documents))
-
-    def _allowances(self, model: str) -> int:
-        image_tokens = IMAGE_TOKENS * (14 if "4o-mini" in model else 1)  # it counts more of them, at a lower price
-        return self.allowance + int(self.images * image_tokens)
+        """A careful count that errs high. `with_template` adds what the host puts around a conversation."""
+        tokens = self.framing + self.allowance + estimate_tokens(" ".join(self.texts), model)
+        tokens += template_tokens(model) if with_template else 0
+        tokens += sum(_picture_tokens(part, model) for part in self.pictures)
+        tokens += self.images * image_tokens(model) if self.images else 0
+        return tokens + min(sum(document_tokens(data, model) for data in self.documents), MOST_DOCUMENT_TOKENS)
 
     def fingerprint(self) -> int:
-        pictures = tuple(map(_leaves, self.pictures))  # another picture may count differently
+        """A hash that is the same for two prompts only if the provider counts them alike."""
+        pictures = tuple(_strings(self.pictures))
         return hash((*self.texts, *self.documents, pictures, self.allowance, self.images, self.framing))
 
 
@@ -184,7 +175,9 @@ def weigh_typed_part(part: Json, prompt: Prompt) -> bool:
         source = as_object(part.get("source")) or as_object(part.get("file")) or part
         if source.get("type") in ("text", "content"):
             return False
-        prompt.add_document(source.get("data") or source.get("file_data"))
+        url = source.get("document_url")
+        inline = url if isinstance(url, str) and url.startswith("data:") else None
+        prompt.add_document(source.get("data") or source.get("file_data") or inline)
     elif kind == "item_reference":
         prompt.add_unseen(STORED_CONTEXT_TOKENS // 5)
     elif kind == "ephemeral":
@@ -215,17 +208,17 @@ def _compressed_size(data: str) -> int:
     return len(data) * _LOWEST_BYTE_RATE // max(rate, _LOWEST_BYTE_RATE)
 
 
-def _leaves(value: object) -> object:
-    if type(value) is dict:
-        return tuple(map(_leaves, value.values()))
-    return value if isinstance(value, str | bytes) else None
+def _strings(value: object) -> Iterator[str | bytes]:
+    """Every string and byte string in a part, however deep."""
+    if isinstance(value, str | bytes | bytearray):
+        yield bytes(value) if isinstance(value, bytearray) else value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _strings(item)
 
 
-def _pages(data: str | bytes) -> int:
-    try:
-        content = base64.b64decode(data.rpartition(",")[2]) if isinstance(data, str) else data
-    except ValueError:
-        return 1 + len(data) // _BYTES_IN_A_PAGE
-    if not content.startswith(b"%PDF"):
-        return 1 + len(content) // (2 * _PAGE_TOKENS)
-    return len(_PDF_PAGE.findall(content)) or 1 + len(content) // _BYTES_IN_A_PAGE  # pages can be compressed
+def _picture_tokens(part: Json, model: str) -> int:
+    """Each wire format nests a picture in its own way, but the data is always the longest string."""
+    strings = list(_strings(part))
+    detail = next((_DETAILS[text] for text in strings if isinstance(text, str) and text in _DETAILS), "auto")
+    return image_tokens(model, picture_size(max(strings, key=len, default="")), detail)
