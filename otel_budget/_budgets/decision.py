@@ -126,7 +126,9 @@ def _offer(budget: Budget, demand: Demand, floor: int, alone: int, waiter: Waite
     in_use = bool(budget.held_cost or budget.held_tokens)
     if budget.room(demand, None, 1, calls) >= alone:
         return alone
-    output = min(max(budget.room(demand, None, _USABLE, calls + in_use), floor), alone)
+    equal = budget.room(demand, NOTHING_HELD, _USABLE, calls + len(budget.holds))
+    # It takes its part of what is free, but waits rather than take much less than the calls in flight have had.
+    output = min(max(budget.room(demand, None, _USABLE, calls + in_use), equal * 3 // 4, floor), alone)
     if demand.cut_risk > _AT_RISK and output < alone:
         discardable = [hold for hold in budget.local_holds() if hold.may_be_discarded]
         held = sum(hold.cost for hold in discardable), sum(hold.tokens for hold in discardable)
