@@ -44,38 +44,68 @@ class Chunks(httpx2.SyncByteStream, httpx2.AsyncByteStream):
             yield chunk
 
 
+def _answer_from_memory():
+    """The default transports do so if they have an `answer`. A mock transport would skip a tracer's hook on them."""
+    send, send_async = httpx2.HTTPTransport.handle_request, httpx2.AsyncHTTPTransport.handle_async_request
+
+    def handle(transport, request):
+        return transport.answer() if hasattr(transport, "answer") else send(transport, request)
+
+    async def handle_async(transport, request):
+        return transport.answer() if hasattr(transport, "answer") else await send_async(transport, request)
+
+    httpx2.HTTPTransport.handle_request, httpx2.AsyncHTTPTransport.handle_async_request = handle, handle_async
+
+
+_answer_from_memory()
+
+
 def http_client(reply, is_async=False):
     """`reply` is a JSON document, or a stream's events as bytes, which arrive one at a time as they do from a model."""
     streams = isinstance(reply, list)
     chunks = reply if streams else [json.dumps(reply).encode()]
     headers = {"content-type": "text/event-stream" if streams else "application/json"}
-    transport = httpx2.MockTransport(lambda _: httpx2.Response(200, headers=headers, stream=Chunks(chunks)))
+    transport = (httpx2.AsyncHTTPTransport if is_async else httpx2.HTTPTransport)(verify=False)
+    transport.answer = lambda: httpx2.Response(200, headers=headers, stream=Chunks(chunks))
     return (httpx2.AsyncClient if is_async else httpx2.Client)(transport=transport, trust_env=False)
 
 
 def stub_openai():
     """Skip the SDK's building, sending and parsing, so that a tracer's code stays in the CPU's caches.
 
-    A client's reply still arrives as bytes in an httpx response, but is turned into the SDK's objects only once.
+    A request still passes through `_build_request`, httpx's `send` and its transport, each of which does next to
+    nothing. Its reply arrives as bytes in an httpx response, but is turned into the SDK's objects only once.
     Call this before turning a tracer on.
     """
     from openai import _base_client, omit
     from openai.resources.chat.completions import completions
     from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-    request, parsed = httpx2.Request("POST", "https://api.openai.com/v1/chat/completions"), {}
+    requests, parsed = {}, {}
 
-    def answer(client):
-        response = client._client._transport.handler(request)
+    def build(_client, options):
+        messages = options.json_data["messages"]
+        if (key := (id(messages), len(options.json_data))) not in requests:
+            requests[key] = httpx2.Request("POST", "https://api.openai.com/v1/chat/completions", json=options.json_data)
+        return requests[key]
+
+    def received(response, request):
         response.request, chunks = request, response.stream._chunks
         if len(chunks) == 1:
             response._content, response.is_closed = chunks[0], True
-        if client not in parsed:
-            kind = ChatCompletion if len(chunks) == 1 else ChatCompletionChunk
-            parsed[client] = [kind.model_validate_json(c.removeprefix(b"data: ")) for c in chunks if b"[DONE]" not in c]
         return response
 
+    def send_http(http, request, **_):
+        return received(http._transport.handle_request(request), request)
+
+    async def send_http_async(http, request, **_):
+        return received(await http._transport.handle_async_request(request), request)
+
     def process(client, *, cast_to, response, stream_cls, **_):
+        if client not in parsed:
+            chunks = client._client._transport.answer().stream._chunks
+            kind = ChatCompletion if len(chunks) == 1 else ChatCompletionChunk
+            parsed[client] = [kind.model_validate_json(c.removeprefix(b"data: ")) for c in chunks if b"[DONE]" not in c]
         if response.is_closed:
             return parsed[client][0]
         stream = stream_cls(cast_to=cast_to, response=response, client=client)
@@ -83,13 +113,15 @@ def stub_openai():
         return stream
 
     def send(client, cast_to, options, *, stream=False, stream_cls=None):
-        return client._process_response(cast_to=cast_to, response=answer(client), stream_cls=stream_cls)
+        response = client._client.send(client._build_request(options), stream=stream)
+        return client._process_response(cast_to=cast_to, response=response, stream_cls=stream_cls)
 
     async def process_async(*args, **kwargs):
         return process(*args, **kwargs)
 
-    async def send_async(*args, **kwargs):
-        return await send(*args, **kwargs)
+    async def send_async(client, cast_to, options, *, stream=False, stream_cls=None):
+        response = await client._client.send(client._build_request(options), stream=stream)
+        return await client._process_response(cast_to=cast_to, response=response, stream_cls=stream_cls)
 
     async def as_given_async(body, _kind):
         return as_given(body, _kind)
@@ -99,6 +131,8 @@ def stub_openai():
 
     _base_client.SyncAPIClient.request, _base_client.SyncAPIClient._process_response = send, process
     _base_client.AsyncAPIClient.request, _base_client.AsyncAPIClient._process_response = send_async, process_async
+    _base_client.BaseClient._build_request = build
+    httpx2.Client.send, httpx2.AsyncClient.send = send_http, send_http_async
     completions.maybe_transform, completions.async_maybe_transform = as_given, as_given_async
 
 
@@ -164,7 +198,7 @@ class Switch:
     """Turns a tracer's patches on and off in an instant, so that batches with and without it can alternate."""
 
     def __init__(self, package, turn_on):
-        modules = [module for name, module in list(sys.modules.items()) if name.startswith(package)]
+        modules = [module for name, module in list(sys.modules.items()) if name.startswith((package, "httpx"))]
         classes = {value for module in modules for value in vars(module).values() if type(value) is type}
         classes |= {value for module in modules for value in vars(module).values() if type(value) is abc.ABCMeta}
         before = {kind: dict(vars(kind)) for kind in classes}

@@ -2,7 +2,7 @@
 
     python -m benchmarks.sharing_simulation
 
-Each job is 40 calls to a model with gpt-5's prices and maximum, 20 at a time, by a process that has seen no answers yet.
+Each job is 40 calls to a model with gpt-5's prices and maximum, 20 at a time, in a process that has seen no answers.
 """
 
 import heapq

@@ -38,7 +38,7 @@ class Budget:
     span: Any = None  # an open run's, for events
     unpriced_calls = 0
     last_worker: int | None = None  # the thread or task that opened the budget, or made the latest call on it
-    _queue: WaitQueue | None = None
+    queue: WaitQueue | None = None  # of the calls that wait for room, once any has
 
     def __init__(self, kind: str, name: str | None, limits: Limits) -> None:
         self.kind, self.name, self.limits = kind, name, limits
@@ -48,13 +48,8 @@ class Budget:
         if kind == "run":
             self.last_worker = current_worker()
 
-    @property
-    def queue(self) -> WaitQueue | None:
-        """The calls that wait for room, if any call has waited."""
-        return self._queue
-
     def open_queue(self) -> WaitQueue:
-        queue: WaitQueue = self._queue or vars(self).setdefault("_queue", WaitQueue())
+        queue: WaitQueue = self.queue or vars(self).setdefault("queue", WaitQueue())
         return queue
 
     @property

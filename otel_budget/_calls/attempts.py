@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
 from typing import Any, Protocol
 
 from opentelemetry import context as otel_context
@@ -13,6 +12,7 @@ from otel_budget._calls.call import ACTIVE, Call, Phase
 from otel_budget._calls.failures import Rejection
 from otel_budget._errors import ErrorAgent
 from otel_budget._formats.fields import Json
+from otel_budget._util.context import reset
 
 
 class Sender(Protocol):
@@ -76,11 +76,8 @@ async def send(call: Call, sender: Sender, receiver: Receiver) -> Any:
             receiver.finish(error)
         raise
     finally:
-        if active is not None:
-            with suppress(ValueError):  # the coroutine was collected, in some other context
-                ACTIVE.reset(active)
-                if context is not None:
-                    otel_context.detach(context)
+        if active is not None and reset(ACTIVE, active) and context is not None:
+            otel_context.detach(context)
 
 
 async def send_once(call: Call, sender: Sender) -> Any:

@@ -14,7 +14,7 @@ from opentelemetry.trace import Span
 from otel_budget._budgets import ledger, refusals
 from otel_budget._budgets.budget import NOTHING_HELD
 from otel_budget._budgets.hold import OpenReply
-from otel_budget._calls import accounting, bill, charged_calls, profiles, repeats, stops
+from otel_budget._calls import accounting, bill, charged_calls, failures, profiles, repeats, stops
 from otel_budget._calls.admission import Admission
 from otel_budget._calls.answer import Answer
 from otel_budget._calls.edits import Edits
@@ -97,7 +97,8 @@ class Call:
         turns = self.turns if is_first else 0
         try:
             await (admission.admit_unchanged() if unchanged else admission.admit(turns))
-            edits = self.edits.current()
+            is_plain = admission.maximum is None and not admission.sizing.request.stream
+            edits = admission.body_edits if is_plain else self.edits.current()
         except ErrorAgent:
             raise
         except Exception as fault:
@@ -112,6 +113,16 @@ class Call:
             self.answer = Answer(admission.sizing.api)
         self._prepare_answer()
         return edits
+
+    def attempt_failed(self, error: BaseException) -> None:
+        """For a layer below the hook, whose client may send the request again without a word."""
+        if failures.may_be_billed(error):
+            self.phase = Phase.LOST
+
+    def attempt_answered(self, status: int) -> None:
+        """The same. The reply counts as lost until it reaches the hook."""
+        if 200 <= status < 300:
+            self.phase = Phase.LOST
 
     def start_span(self) -> None:
         admission = self.admission
@@ -190,7 +201,8 @@ class Call:
             if answer.reply.has_tool_calls and (not answer.streamed or answer.needs_every_event):
                 tools = tuple([call.name for call in answer.reply.tool_calls()])
             self._settle(tools, charges)
-            if answer.stop is None and self.phase is Phase.ANSWERED:
+            may_stop = answer.reply.cut or tools or admission.prediction is not None
+            if may_stop and answer.stop is None and self.phase is Phase.ANSWERED:
                 answer.stop = self._stop_for(answer.reply, bool(tools))
         finally:
             was_sent, self.phase = self.phase is not Phase.NEW, Phase.ENDED

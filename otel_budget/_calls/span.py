@@ -77,9 +77,10 @@ class CallSpan:
     ) -> None:
         """Never raises an `Exception`."""
         with guard("recording a call"):
-            self._record(sizing, answer, charges, tools, error)
-        with guard("ending a span"):
-            self.span.end()
+            try:
+                self._record(sizing, answer, charges, tools, error)
+            finally:
+                self.span.end()
 
     def _record(
         self,

@@ -57,7 +57,7 @@ def _open(session: Any, send: Any, args: Args, kwargs: dict[str, Any]) -> Aiohtt
 class AiohttpRequest(HttpRequest):
     """The arguments of a session's request."""
 
-    is_async = True
+    is_async = has_put_off = True
     _content: bytes | None = None
 
     def __init__(self, session: Any, send: Any, options: dict[str, Any]) -> None:

@@ -28,10 +28,12 @@ class HttpRequest:
     origin: str  # the scheme, host and port
     target: str  # the path and the query
     native: Any = None  # the library's own object for the request, if it has one
+    sent: Any = None  # the same, as `send` last gave it to the library
     can_be_rewritten = True  # False once the body has turned out to be a file or a one-shot stream
     is_lower_layer = False  # a hook of the same library has already seen the request, if there is a call in flight
     earlier_error: BaseException | None = None  # why the library is sending it again
     wants_stream = False  # the response's body must not be read before `watch` has had it
+    has_put_off = False  # something is left for `deliver` to do
 
     def header(self, name: str) -> str:
         """The value, or an empty string. `name` is in lower case."""
@@ -65,6 +67,10 @@ class HttpRequest:
         """In a mapping that ignores case."""
         headers: Mapping[str, str] = response.headers
         return headers
+
+    def content_if_read(self, response: Any) -> bytes | None:
+        """The response's body, decompressed, if the library has already read it."""
+        return None
 
     async def read(self, response: Any) -> tuple[Any, bytes]:
         """A response that the caller can read as if we had not, and its body, decompressed."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any, NoReturn, Protocol
 from urllib.parse import quote
@@ -10,8 +9,8 @@ from urllib.parse import quote
 from otel_budget._adapters.http import bodies, replies, results, signatures
 from otel_budget._adapters.http.client import Edited, HttpRequest
 from otel_budget._adapters.http.recognition import Target, looks_like_model_request, sdk_behind, target_of
-from otel_budget._adapters.http.sdk_call import Hint, Refusal, SdkCall, announced, current_sdk_call
-from otel_budget._calls import attempts, failures
+from otel_budget._adapters.http.sdk_call import Hint, Refusal, SdkCall, announced, current_sdk_call, inside_sdk
+from otel_budget._calls import attempts
 from otel_budget._calls.answer import Answer, Receiver
 from otel_budget._calls.call import Call, Phase, never, refuse_if_limited
 from otel_budget._calls.deferred.batch_size import BatchSizing
@@ -28,6 +27,7 @@ from otel_budget._formats.fields import NOTHING, Json, as_object, parse_json
 from otel_budget._formats.interactions import INTERACTIONS, STORED_INTERACTION
 from otel_budget._formats.responses import RESPONSES, STORED_RESPONSE
 from otel_budget._formats.routes import Free, may_have_route
+from otel_budget._util.context import reset
 from otel_budget._util.faults import report_fault
 
 _RESULTS_APIS: dict[Api, Api] = {RESPONSES: STORED_RESPONSE, INTERACTIONS: STORED_INTERACTION}
@@ -38,6 +38,9 @@ class UpperLayer(Protocol):
     """A hook that has opened a call, and whose client is now handing the request down to another."""
 
     call: Call
+
+    def has_admitted(self, native: object) -> bool:
+        """Whether this object of the HTTP client's is the attempt that now holds, so that it can go as it is."""
 
     def is_sending(self, request: HttpRequest) -> bool: ...
 
@@ -55,7 +58,7 @@ def upper_layer() -> UpperLayer | None:
 
 def may_matter(method: str, target: str) -> bool:
     """False for nearly all requests that are not model calls, and quickly."""
-    return may_have_route(method, target) or (method == "POST" and current_sdk_call() is not None)
+    return (method == "POST" and inside_sdk() is not None) or may_have_route(method, target)
 
 
 async def intercept(request: HttpRequest) -> Any:
@@ -67,15 +70,19 @@ async def intercept(request: HttpRequest) -> Any:
         if not is_below and watching():
             hint, target = _recognise(request, sdk)
             if target is not None and not isinstance(target.route.kind, Free):
-                exchange = await Exchange.read(request, target, hint, sdk)
+                exchange = Exchange(request, target, hint, sdk)
+                if not exchange.is_parsed:
+                    await exchange.read_body()
+                if not target.is_model_host and not looks_like_model_request(target, exchange.body):
+                    exchange = None
     except Exception as fault:  # nothing yet says that this is a model request
         report_fault("telling what a request is", fault)
-        is_below, target = False, None
+        is_below, target, exchange = False, None, None
     if upper is not None and is_below:
         return await upper.send_below(request)
     answer = None
     if exchange is not None:
-        response, answer = await exchange.run(may_wait=upper is None)  # or else it would wait for the call around it
+        response, answer = await exchange.run(upper)
     elif target is not None and isinstance(target.route.kind, Free) and results.concerns_us(target):
         response, answer = await results.send(request, target)
     else:
@@ -85,7 +92,7 @@ async def intercept(request: HttpRequest) -> Any:
             answer.stop.response = answer.document
             raise answer.stop
         sdk.cut_answer = answer
-    return await request.deliver(response)
+    return await request.deliver(response) if request.has_put_off else response
 
 
 def _recognise(request: HttpRequest, sdk: SdkCall | None) -> tuple[Hint | None, Target | None]:
@@ -110,28 +117,17 @@ class Exchange:
 
     def __init__(self, request: HttpRequest, target: Target, hint: Hint | None, sdk: SdkCall | None) -> None:
         self._request, self._target, self._hint, self._sdk = request, target, hint, sdk
-        self._content: bytes | None = None  # if it is JSON that we may rewrite
-        self._sent: Json = NOTHING
+        self.is_parsed = sdk is not None and sdk.parsed is not None and sdk.parsed[0] is request.native
+        self.body: Json = sdk.parsed[1] if sdk and sdk.parsed and self.is_parsed else NOTHING  # as the caller wrote it
+        self._content = request.content_at_hand() if self.is_parsed else None  # if it is JSON that we may rewrite
 
-    @classmethod
-    async def read(
-        cls, request: HttpRequest, target: Target, hint: Hint | None, sdk: SdkCall | None
-    ) -> Exchange | None:
-        """None if the body shows that it is no model request after all."""
-        self = cls(request, target, hint, sdk)
-        if sdk is not None and sdk.parsed is not None and sdk.parsed[0] is request.native:
-            self._content, self._sent = request.content_at_hand(), sdk.parsed[1]
-        else:
-            await self._read_body()
-        if target.is_model_host or looks_like_model_request(target, target.route.api(self._sent), self._sent):
-            return self
-        return None
-
-    async def run(self, may_wait: bool) -> tuple[Any, Answer | None]:
+    async def run(self, upper: UpperLayer | None) -> tuple[Any, Answer | None]:
+        """`upper` is another call, from inside which this one is made."""
         request, sdk = self._request, self._sdk
         identity = request.target, self._content
         try:
-            receiver = self._resume(identity) or self._open(may_wait)
+            receiver = None if sdk is None or not (sdk.failed or sdk.cut_answer) else self._resume(sdk, identity)
+            receiver = receiver or self._open(may_wait=upper is None)  # or else it would wait for the call around it
         except ErrorAgent as error:
             self._refuse(error)
         if receiver is None:
@@ -146,8 +142,7 @@ class Exchange:
             self._fail(identity, call, receiver, error)
             raise
         finally:
-            with suppress(ValueError):  # the coroutine was collected, in some other context
-                SENDING.reset(token)
+            reset(SENDING, token)
             call.admission.can_edit = never  # a cycle would keep the prompt alive
         if call.phase in (Phase.FAILED, Phase.LOST):
             self._fail(identity, call, receiver, None)
@@ -156,7 +151,7 @@ class Exchange:
         return response, None if call.answer.streamed else call.answer
 
     async def send(self, edits: Json) -> Any:
-        self._edited = self._handed_down = self._apply(edits)
+        self._edited = self._handed_down = self._apply(edits) if edits else None
         if self._sdk is not None and self._sdk.on_send is not None:
             self._sdk.on_send(self.call, self._request.native)
         return await self._request.send(self._edited)
@@ -173,6 +168,9 @@ class Exchange:
         response, content = await self._request.read(response)
         return response, content[:10_000].decode(errors="replace")
 
+    def has_admitted(self, native: object) -> bool:
+        return native is self._request.sent and self.call.phase is Phase.SENT and self._edited is self._handed_down
+
     def is_sending(self, request: HttpRequest) -> bool:
         """Whether this is our request on its way down, and not another call made from a transport or a callback."""
         if request.is_lower_layer:
@@ -182,51 +180,46 @@ class Exchange:
             return request.target == (self._handed_down or self._request).target
         field = self.call.answer.api.conversation_field
         return content == self._content_handed_down() or (
-            field in self._sent and as_object(parse_json(content)).get(field) == self._sent[field]
+            field in self.body and as_object(parse_json(content)).get(field) == self.body[field]
         )
 
     async def send_below(self, request: HttpRequest) -> Any:
         """One attempt of a transport that may make several. Each that may be billed has a hold of its own."""
         call = self.call
         is_ours = request.can_be_rewritten and request.content_at_hand() == self._content_handed_down()
-        if request.earlier_error is not None and failures.may_be_billed(request.earlier_error):
-            call.phase = Phase.LOST
+        if request.earlier_error is not None:
+            call.attempt_failed(request.earlier_error)
         if call.phase is Phase.LOST:
             if is_ours and not signatures.is_signed(request.headers(), request.target.partition("?")[2]):
-                self._edited = self._apply(await call.admit())
+                self._edited = self._apply(edits) if (edits := await call.admit()) else None
             else:
                 await call.admit(unchanged=True)
+        is_stale = is_ours and self._edited is not self._handed_down
         try:
-            is_stale = is_ours and self._edited is not self._handed_down
-            response = await request.send((self._edited or self._apply(None)) if is_stale else None)
+            response = await request.send((self._edited or self._apply({})) if is_stale else None)
         except BaseException as error:
-            if failures.may_be_billed(error):
-                call.phase = Phase.LOST
+            call.attempt_failed(error)
             raise
-        if 200 <= request.status(response) < 300:
-            call.phase = Phase.LOST  # until the reply reaches the layer above
+        call.attempt_answered(request.status(response))
         return await request.deliver(response)
 
-    async def _read_body(self) -> None:
+    async def read_body(self) -> None:
         request = self._request
         body = await request.read_body()
         if isinstance(body, bytes):
             encoding = request.header("content-encoding")
             content = bodies.decompress(body, encoding)
             if not content.startswith(b"--"):
-                self._sent = as_object(parse_json(content))
-                self._content = content if self._sent and not encoding else None
+                self.body = as_object(parse_json(content))
+                self._content = content if self.body and not encoding else None
                 return
             body = bodies.parse_form(content, request.header("content-type"))
         if body is not None:
             is_audio = self._target.route.kind is TRANSCRIPTION
-            self._sent = with_length(body.fields, body.file) if is_audio and body.file is not None else body.fields
+            self.body = with_length(body.fields, body.file) if is_audio and body.file is not None else body.fields
 
-    def _resume(self, identity: object) -> Receiver | None:
+    def _resume(self, sdk: SdkCall, identity: object) -> Receiver | None:
         """The call of the request that an SDK is repeating."""
-        sdk = self._sdk
-        if sdk is None:
-            return None
         if sdk.cut_answer is not None and sdk.cut_answer.stop is not None:  # its middleware goes on after a cut answer
             sdk.cut_answer.stop.response = sdk.cut_answer.document
             raise sdk.cut_answer.stop
@@ -260,12 +253,12 @@ class Exchange:
             call.turns = 0
         if sizing.is_batch:
             return Job(call, BATCH_RESULTS)
-        if self._sent.get("background") is True and sizing.api in _RESULTS_APIS:
+        if self.body.get("background") is True and sizing.api in _RESULTS_APIS:
             return Job(call, _RESULTS_APIS[sizing.api])
         return call
 
     def _size(self) -> Sizing:
-        target, body = self._target, self._sent
+        target, body = self._target, self.body
         route, endpoint = target.route, target.endpoint
         api = route.api(body)
         if api is BATCHES:
@@ -276,7 +269,7 @@ class Exchange:
                 body["serviceTier"] = tier
         elif "model" not in body and (model := target.deployment or (self._hint and self._hint.model)):
             body = body | {"model": model}
-        if target.deployment and target.deployment == self._sent.get("model"):  # the SDK made the path from the model
+        if target.deployment and target.deployment == self.body.get("model"):  # the SDK made the path from the model
             endpoint = endpoint_at(endpoint.url.rpartition("/deployments/")[0], endpoint.provider)
         return Sizing(api, endpoint, api.read_request(body))
 
@@ -292,17 +285,14 @@ class Exchange:
         self._signer = signatures.aws_signer(headers) if self._hint is not None else None
         return self._signer is not None
 
-    def _apply(self, edits: Json | None) -> Edited | None:
-        """With None, the caller's own request in the form of an edited one."""
-        if edits is not None and not edits:
-            return None
+    def _apply(self, edits: Json) -> Edited:
         assert self._content is not None
-        request, target, edits = self._request, self._request.target, edits or {}
+        request, target = self._request, self._request.target
         in_path = self._target.route.model_in_path or self._target.deployment
         if in_path and "model" in edits:
             target = target.replace(f"/{in_path}", "/" + quote(edits["model"], safe="@"), 1)
-            edits = {name: value for name, value in edits.items() if name != "model" or "model" in self._sent}
-        content = bodies.with_edits(self._content, self._sent, edits)
+            edits = {name: value for name, value in edits.items() if name != "model" or "model" in self.body}
+        content = bodies.with_edits(self._content, self.body, edits)
         if self._signer is None:
             return Edited(target, content, {})
         headers = signatures.sign_again(self._signer, request.origin + target, request.headers(), content)

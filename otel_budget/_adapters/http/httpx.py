@@ -10,7 +10,8 @@ from typing import Any
 
 from otel_budget._adapters.http.bodies import Form, Replay, form_of
 from otel_budget._adapters.http.client import Edited, HttpRequest
-from otel_budget._adapters.http.exchange import intercept, may_matter
+from otel_budget._adapters.http.exchange import SENDING, intercept, may_matter
+from otel_budget._calls.call import Call
 from otel_budget._calls.streams.body import StreamBody
 from otel_budget._calls.streams.compressed import GzipReader
 from otel_budget._calls.streams.reader import StreamReader
@@ -25,8 +26,8 @@ def install(module_name: str) -> None:
     httpx = sys.modules[module_name]
     patch(httpx.Client, "send", partial(_hook, httpx, False, False))
     patch(httpx.AsyncClient, "send", partial(_hook, httpx, True, False))
-    patch(httpx.HTTPTransport, "handle_request", partial(_hook, httpx, False, True))
-    patch(httpx.AsyncHTTPTransport, "handle_async_request", partial(_hook, httpx, True, True))
+    patch(httpx.HTTPTransport, "handle_request", partial(_transport_hook, httpx, False))
+    patch(httpx.AsyncHTTPTransport, "handle_async_request", partial(_transport_hook, httpx, True))
 
 
 def _hook(
@@ -39,6 +40,27 @@ def _hook(
         return wrapped(*args, **kwargs)
     steps = intercept(HttpxRequest(httpx, request, target, wrapped, kwargs, is_async, is_transport))
     return steps if is_async else run_sync(steps)
+
+
+def _transport_hook(
+    httpx: Any, is_async: bool, wrapped: Any, transport: Any, args: Args, kwargs: dict[str, Any]
+) -> Any:
+    """Nearly always this is the first attempt of a call that `send` has just admitted, and only its outcome matters."""
+    upper = SENDING.get()
+    if upper is None or not args or not upper.has_admitted(args[0]):
+        return _hook(httpx, is_async, True, wrapped, transport, args, kwargs)
+    steps = _note_outcome(upper.call, wrapped, args[0], is_async)
+    return steps if is_async else run_sync(steps)
+
+
+async def _note_outcome(call: Call, send: Any, request: Any, is_async: bool) -> Any:
+    try:
+        response = await send(request) if is_async else send(request)
+    except BaseException as error:
+        call.attempt_failed(error)
+        raise
+    call.attempt_answered(response.status_code)
+    return response
 
 
 @lru_cache(maxsize=256)
@@ -64,10 +86,10 @@ class HttpxRequest(HttpRequest):
         return value
 
     def headers(self) -> Mapping[str, str]:
-        return dict(self.native.headers.items())
+        return {name.decode("latin-1").lower(): value.decode("latin-1") for name, value in self.native.headers.raw}
 
     def content_at_hand(self) -> bytes | None:
-        return b"".join(stream) if isinstance(stream := self.native.stream, self._httpx.ByteStream) else None
+        return self.native.read() if isinstance(self.native.stream, self._httpx.ByteStream) else None
 
     def form_at_hand(self) -> Form | None:
         if (fields := getattr(self.native.stream, "fields", None)) is None:
@@ -88,19 +110,25 @@ class HttpxRequest(HttpRequest):
     async def send(self, edited: Edited | None) -> Any:
         request, options = self.native, self._options
         if edited is not None:
-            headers = request.headers.copy()
-            headers.update(edited.headers | {"content-length": str(len(edited.content))})
+            replaced = edited.headers | {"content-length": str(len(edited.content))}
+            kept = [pair for pair in request.headers.raw if pair[0].decode("latin-1").lower() not in replaced]
             url = request.url if edited.target == self.target else self.origin + edited.target
+            stream = self._httpx.ByteStream(edited.content)
             request = self._httpx.Request(
-                self.method, url, headers=headers, content=edited.content, extensions=request.extensions
+                self.method, url, headers=[*kept, *replaced.items()], stream=stream, extensions=request.extensions
             )
+            request.read()
+        self.sent = request
         if self.wants_stream and not self.is_lower_layer:
-            options = options | {"stream": True}
+            options, self.has_put_off = options | {"stream": True}, not options.get("stream")
         return await self._send(request, **options) if self.is_async else self._send(request, **options)
 
     def status(self, response: Any) -> int:
         status: int = response.status_code
         return status
+
+    def content_if_read(self, response: Any) -> bytes | None:
+        return response.content if response.is_closed else None
 
     async def read(self, response: Any) -> tuple[Any, bytes]:
         if response.is_closed:
@@ -123,20 +151,22 @@ class HttpxRequest(HttpRequest):
         if response.is_closed:  # a mock has made it whole, or an event hook has read it
             response = self._reopened(response)
         stream = source = response.stream
-        response.headers.pop("content-length", None)
-        if "content-encoding" in response.headers:
+        header_names = response.headers.keys()
+        if "content-length" in header_names:
+            del response.headers["content-length"]
+        if "content-encoding" in header_names:
             twin = self._httpx.Response(200, headers=response.headers, stream=stream)
             source = twin.aiter_bytes() if self.is_async else twin.iter_bytes()
             reader, response.headers["content-encoding"] = GzipReader(reader, is_decoded=True), "gzip"
-        else:  # with nothing to decode, the layer that we add takes the place of one of httpx's
-            name = "aiter_bytes" if self.is_async else "iter_bytes"
-            vars(response).setdefault(name, partial(_iter_undecoded, weakref.ref(response), name))
+        else:  # with nothing to decode, the layer that we add takes the place of httpx's own, which cost more
+            name, iterate = ("aiter_bytes", _aiter_plain) if self.is_async else ("iter_bytes", _iter_plain)
+            vars(response).setdefault(name, partial(_iter_bytes, weakref.ref(response), name, iterate))
         body = StreamBody(reader, source, self.is_async)
         response.stream = _stream_type(self._httpx)(stream, body.__iter__, body.__aiter__, on_close=body.close)
         return response
 
     async def deliver(self, response: Any) -> Any:
-        if self.wants_stream and not self.is_lower_layer and not self._options.get("stream"):
+        if self.has_put_off:
             await response.aread() if self.is_async else response.read()
         return response
 
@@ -153,11 +183,41 @@ class HttpxRequest(HttpRequest):
         )
 
 
-def _iter_undecoded(reference: weakref.ref[Any], name: str, chunk_size: int | None = None) -> Any:
+def _iter_bytes(reference: weakref.ref[Any], name: str, iterate: Any, chunk_size: int | None = None) -> Any:
+    """It refers to the response weakly, so that one which is dropped is freed, and its call ended, at once."""
     response: Any = reference()
-    if response.is_closed or response.is_stream_consumed:
+    if chunk_size is not None or response.is_closed or response.is_stream_consumed:
         return getattr(type(response), name)(response, chunk_size)
-    return getattr(response, name.replace("bytes", "raw"))(chunk_size)
+    return iterate(response)
+
+
+def _iter_plain(response: Any) -> Iterator[bytes]:
+    response.is_stream_consumed = True
+    try:
+        yield from response.stream
+    except Exception as error:
+        _name_request(error, response)
+        raise
+    finally:
+        response.close()
+
+
+async def _aiter_plain(response: Any) -> AsyncIterator[bytes]:
+    response.is_stream_consumed = True
+    try:
+        async for chunk in response.stream:
+            yield chunk
+    except Exception as error:
+        _name_request(error, response)
+        raise
+    finally:
+        await response.aclose()
+
+
+def _name_request(error: Any, response: Any) -> None:
+    """httpx's own errors name their request."""
+    if isinstance(getattr(type(error), "request", None), property):
+        error.request = response.request
 
 
 @cache

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from otel_budget._adapters.http.sdk_call import Hint
-from otel_budget._formats.api import Api
 from otel_budget._formats.batches import BATCHES
 from otel_budget._formats.chat import CHAT
 from otel_budget._formats.endpoint import Endpoint, endpoint_at
@@ -80,8 +79,9 @@ def target_of(method: str, origin: str, path: str, hint: Hint | None) -> Target 
     return Target(route, endpoint, is_model_host, deployment[1] if deployment else "")
 
 
-def looks_like_model_request(target: Target, api: Api, body: Json) -> bool:
+def looks_like_model_request(target: Target, body: Json) -> bool:
     """For a host that may serve anything: the request has a model's input, and names a model or needs none."""
+    api = target.route.api(body)
     if api is BATCHES:
         return "input_file_id" in body or any("params" in item for item in as_objects(body.get("requests")))
     if api is CHAT and any("role" in message for message in as_objects(body.get("messages"))[:1]):

@@ -21,22 +21,24 @@ _MEDIA = "audio/", "video/", "image/"
 
 async def receive(request: HttpRequest, response: Any, receiver: Receiver, streams: bool, reads_headers: bool) -> Any:
     """Returns the response for the caller. `streams` says that the request asked for a stream."""
-    answer, headers = receiver.answer, request.response_headers(response)
-    content_type = headers.get("content-type") or ""
-    is_events = content_type.startswith("text/event-stream")
-    if content_type.startswith(_MEDIA) or (answer.api is SPEECH and not (streams or is_events)):
-        return response  # it tells no usage, and the caller may want to play it as it comes
-    try:
-        if streams or is_events:
-            return await request.watch(response, _reader_for(receiver, content_type))
-        response, content = await request.read(response)
-    except (AttributeError, TypeError) as fault:  # a response of a kind that we do not know is charged an estimate
-        report_fault("reading a reply", fault)
-        return response
+    answer = receiver.answer
+    content = None if streams else request.content_if_read(response)
+    if content is None or not content.startswith(b"{"):
+        content_type = request.response_headers(response).get("content-type") or ""
+        streams = streams or content_type.startswith("text/event-stream")
+        if content_type.startswith(_MEDIA) or (answer.api is SPEECH and not streams):
+            return response  # it tells no usage, and the caller may want to play it as it comes
+        try:
+            if streams:
+                return await request.watch(response, _reader_for(receiver, content_type))
+            response, content = await request.read(response)
+        except (AttributeError, TypeError) as fault:  # a response of a kind that we do not know is charged an estimate
+            report_fault("reading a reply", fault)
+            return response
     answer.read(content)
     if reads_headers:
         with guard("reading a reply's headers"):
-            answer.api.read_headers(headers, answer.reply)
+            answer.api.read_headers(request.response_headers(response), answer.reply)
     return response
 
 

@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import suppress
 from contextvars import ContextVar
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from otel_budget._calls.answer import Answer, Receiver
 from otel_budget._calls.call import Call
 from otel_budget._errors import ErrorAgent
 from otel_budget._formats.api import Api
 from otel_budget._formats.fields import Json
+from otel_budget._util.context import reset
 from otel_budget._util.recent import Recent
 from otel_budget._util.sync import current_worker
 
 
-@dataclass(frozen=True, slots=True)
-class Hint:
+class Hint(NamedTuple):
     """What an SDK knows of a request that its URL and body may not show."""
 
     provider: str
@@ -72,7 +70,8 @@ class SdkCall:
             answer.stop.response = getattr(error, "completion", None) or answer.document  # parse() failed on it
             raise answer.stop from error
         else:
-            self.end_failed(None)
+            if self.failed is not None:
+                self.end_failed(None)
             if (answer := self.cut_answer) is None or answer.stop is None:
                 return result
             stop = answer.stop
@@ -82,8 +81,7 @@ class SdkCall:
             if self._lent_to is not None:
                 del self._lent_to.json
                 self._lent_to = None
-            with suppress(ValueError):  # the coroutine was collected, in some other context
-                _CURRENT.reset(token)
+            reset(_CURRENT, token)
         raise stop
 
     def lend(self, response: Any, document: Any) -> None:
@@ -99,6 +97,8 @@ class SdkCall:
 
 
 _CURRENT: ContextVar[SdkCall | None] = ContextVar("otel_budget_sdk_call", default=None)
+
+inside_sdk = _CURRENT.get  # quicker than `current_sdk_call`, and it may say so of a task that the SDK has started
 
 
 def current_sdk_call() -> SdkCall | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import sys
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 from otel_budget._util.patch import Args, patch
@@ -17,12 +18,17 @@ _AWS_SIGNATURE = re.compile(r"AWS4-HMAC-SHA256 Credential=([^,]+), SignedHeaders
 _signers: Recent[str, Any] = Recent(100)  # botocore's, by key id, day, region and service
 
 
+@lru_cache(maxsize=512)
+def _is_for_signing(name: str) -> bool:
+    return _SIGNING_NAME.search(name) is not None
+
+
 def is_signed(headers: Mapping[str, str], query: str) -> bool:
     """`headers` has its names in lower case."""
     names = *headers, *(field.partition("=")[0] for field in query.lower().split("&"))
     authorization = headers.get("authorization", "")
     is_token = authorization.startswith("Bearer ")
-    return any(map(_SIGNING_NAME.search, names)) or (not is_token and bool(_SIGNING_SCHEME.search(authorization)))
+    return any(map(_is_for_signing, names)) or (not is_token and bool(_SIGNING_SCHEME.search(authorization)))
 
 
 def aws_signer(headers: Mapping[str, str]) -> Any:

@@ -36,6 +36,8 @@ def _urlopen(wrapped: Any, pool: Any, args: Args, kwargs: dict[str, Any]) -> Any
 class Urllib3Request(HttpRequest):
     """The arguments of `urlopen`, which calls itself for each retry."""
 
+    has_put_off = True
+
     def __init__(self, pool: Any, send: Any, options: dict[str, Any]) -> None:
         self._send, self._options = send, options
         self.method, url = options["method"].upper(), options["url"]

@@ -9,7 +9,6 @@ import inspect
 import io
 import json
 import sys
-from contextlib import suppress
 from typing import Any
 
 from otel_budget._adapters.http.bodies import as_bytes
@@ -29,6 +28,7 @@ from otel_budget._formats.endpoint import endpoint_at
 from otel_budget._formats.fields import Json, as_object, merged, parse_json
 from otel_budget._formats.jobs import JOB
 from otel_budget._prices import catalog
+from otel_budget._util.context import reset
 from otel_budget._util.faults import guard
 from otel_budget._util.patch import Args, for_both, patch
 from otel_budget._util.sync import drive
@@ -84,13 +84,13 @@ class _Operation:
             refuse_if_limited(scope, "", fault)
             return await self.send({})
         self.call = Call(sizing, scope, parent, self._is_async, lambda: True)
-        self.call.admission.may_wait = upper_layer() is None
+        upper = upper_layer()
+        self.call.admission.may_wait = upper is None
         token = SENDING.set(self)
         try:
             return await attempts.send_once(self.call, self)
         finally:
-            with suppress(ValueError):  # the coroutine was collected, in some other context
-                SENDING.reset(token)
+            reset(SENDING, token)
 
     async def send(self, edits: Json) -> Any:
         result = self._send(self.name, self._edited(edits))
@@ -118,6 +118,9 @@ class _Operation:
                 if self._payload is not None:
                     answer.api.read_headers(metadata.get("HTTPHeaders", {}), answer.reply)
         return response
+
+    def has_admitted(self, native: object) -> bool:
+        return False
 
     def is_sending(self, request: HttpRequest) -> bool:
         return request.origin.rpartition("//")[2] in self.client.meta.endpoint_url or "bedrock" in request.origin

@@ -9,7 +9,7 @@ from typing import Any
 
 from opentelemetry.trace import INVALID_SPAN, NonRecordingSpan
 
-from otel_budget._adapters.http.sdk_call import Hint, SdkCall, current_sdk_call
+from otel_budget._adapters.http.sdk_call import Hint, SdkCall, inside_sdk
 from otel_budget._adapters.sdks.sessions import warn_of_sessions
 from otel_budget._calls.call import Call
 from otel_budget._calls.scope import watching
@@ -17,7 +17,7 @@ from otel_budget._calls.state import state
 from otel_budget._formats.routes import api_for
 from otel_budget._util.faults import guard
 from otel_budget._util.patch import Args, for_both, patch
-from otel_budget._util.sync import drive
+from otel_budget._util.sync import run_sync
 
 _CONVERSATION_ID = "gen_ai.conversation.id"
 
@@ -47,13 +47,14 @@ def _request(is_async: bool, wrapped: Any, client: Any, args: Args, kwargs: dict
     if getattr(client, "_tracer", None) is not None:
         with guard("taking the place of the SDK's span"):
             args = _replace_own_span(call, client, args)
-    return drive(call.run(wrapped, args, kwargs, is_async), is_async)
+    steps = call.run(wrapped, args, kwargs, is_async)
+    return steps if is_async else run_sync(steps)
 
 
 def _note_body(wrapped: Any, _client: Any, args: Args, kwargs: dict[str, Any]) -> Any:
     """The SDK has the body as Python objects, so a long prompt need not be parsed again."""
     request = wrapped(*args, **kwargs)
-    if args and (call := current_sdk_call()) is not None:
+    if args and (call := inside_sdk()) is not None:
         body = getattr(args[0], "json_data", None)
         is_all = type(body) is dict and not (getattr(args[0], "extra_json", 1) or getattr(args[0], "files", 1))
         call.parsed = (request, body) if is_all and body and "model" in body else None

@@ -74,6 +74,8 @@ class QuotaBudget(Budget):
     def __init__(self, rule: ActiveQuota, account: Account, limits: Limits, resets_at: datetime | None) -> None:
         Budget.__init__(self, "quota", account.quota, limits)
         self.rule, self.account, self.quota_key, self.resets_at = rule, account, account.key or None, resets_at
+        if rule.has_waited:
+            self.queue = rule.store_client.lines.get(account[:3])
         if rule.answers:
             self.answers = rule.answers.get(account[1:3])
 
@@ -101,9 +103,9 @@ class QuotaBudget(Budget):
         if self.answers is not None:
             self.rule.answers.put(self.account[1:3], self.answers)
 
-    @property
-    def queue(self) -> WaitQueue | None:
-        return self.rule.store_client.lines.get(self.account[:3]) if self.rule.has_waited else None
+    def wake(self) -> None:
+        if self.rule.has_waited and (queue := self.rule.store_client.lines.get(self.account[:3])) is not None:
+            queue.wake()
 
     def open_queue(self) -> WaitQueue:
         self.rule.has_waited = True

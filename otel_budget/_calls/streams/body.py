@@ -6,18 +6,19 @@ import asyncio
 import sys
 import threading
 import weakref
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any
 
 from otel_budget._calls.streams.reader import StreamReader
+from otel_budget._errors import ErrorAgent
 from otel_budget._util.background import after_fork, garbage
 from otel_budget._util.sync import current_worker, running_loop
 
 _END = object()
 
-_unfinished: set[weakref.finalize[Any, Any]] = set()
+_unfinished: set[StreamReader] = set()
 _tasks: set[asyncio.Task[None]] = set()
 
 
@@ -34,40 +35,99 @@ class StreamBody:
 
     def __init__(self, reader: StreamReader, source: Any, is_async: bool) -> None:
         self._reader, self._is_async = reader, is_async
-        self._items: Any = reader.relay_async(source) if is_async else reader.relay(source)
+        self._source: Any = aiter(source) if is_async else iter(source)
         self._loop = running_loop() if is_async else None
         self._owner = current_worker()
         self._handover = threading.Lock()
         garbage.start()
-        self._finalizer = weakref.finalize(self, _end, reader, ending := list[Any]())
+        _unfinished.add(reader)
+        self._finalizer = weakref.finalize(self, _end, reader)
         self._finalizer.atexit = False
-        ending.append(self._finalizer)
-        _unfinished.add(self._finalizer)
         reader.receiver.follow(_WeakBody(self))
 
     def __iter__(self) -> Iterator[Any]:
-        self._reading = True
-        if not self._was_handed_over():
-            for item in self._items:
-                self._reading = False
-                yield item
-                self._reading = True
-                if self._buffer is not None and self._was_handed_over():
-                    break
-        while self._buffer is not None and (item := self._unpack(self._buffer.get())) is not _END:
-            yield item
+        return self._relay(for_owner=True)
 
-    async def __aiter__(self) -> AsyncIterator[Any]:
-        self._reading = True
-        if self._buffer is None:
-            async for item in self._items:
-                self._reading = False
+    def __aiter__(self) -> AsyncIterator[Any]:
+        return self._relay_async(for_owner=True)
+
+    def _relay(self, for_owner: bool) -> Iterator[Any]:
+        """This runs for every chunk, so the usual one is dealt with here, with no further call."""
+        reader, matters, keep, endings = self._begin()
+        try:
+            if not (for_owner and self._was_handed_over()):
+                for item in self._source:
+                    if endings and item.endswith(endings) and not matters(item):
+                        reader.position += len(item)
+                        keep(item)
+                        self._reading = False
+                        yield item
+                    else:
+                        yield from self._pieces(reader.feed(item))
+                        endings = reader.skipped_endings
+                    self._reading = True
+                    if self._buffer is not None and for_owner and self._was_handed_over():
+                        break
+                else:
+                    yield from self._pieces(reader.finish())
+                    return
+            while (item := self._unpack(self._buffer.get())) is not _END:
                 yield item
-                self._reading = True
-                if self._buffer is not None:
-                    break
-        while self._buffer is not None and (item := self._unpack(await self._buffer.get())) is not _END:
-            yield item
+        except GeneratorExit:  # the owner may come back for the rest
+            raise
+        except BaseException as error:
+            yield from self._after_failure(error)
+            raise
+
+    async def _relay_async(self, for_owner: bool) -> AsyncIterator[Any]:
+        reader, matters, keep, endings = self._begin()
+        try:
+            if not (for_owner and self._buffer is not None):
+                async for item in self._source:
+                    if endings and item.endswith(endings) and not matters(item):
+                        reader.position += len(item)
+                        keep(item)
+                        self._reading = False
+                        yield item
+                    else:
+                        for piece in self._pieces(reader.feed(item)):
+                            yield piece
+                        endings = reader.skipped_endings
+                    self._reading = True
+                    if self._buffer is not None and for_owner:
+                        break
+                else:
+                    for piece in self._pieces(reader.finish()):
+                        yield piece
+                    return
+            while (item := self._unpack(await self._buffer.get())) is not _END:
+                yield item
+        except GeneratorExit:
+            raise
+        except BaseException as error:
+            for piece in self._after_failure(error):
+                yield piece
+            raise
+
+    def _begin(self) -> tuple[StreamReader, Any, Any, tuple[bytes, ...]]:
+        reader, self._reading = self._reader, True
+        return reader, reader.answer.api.worth_parsing.search, reader.sample.append, reader.skipped_endings
+
+    def _pieces(self, made: Iterable[Any]) -> Iterator[Any]:
+        """The reader is done with an item before its first piece is given out, since then another may take over."""
+        pieces, stop = list[Any](), None
+        try:
+            pieces.extend(made)
+        except ErrorAgent as error:
+            stop = error
+        self._reading = False
+        yield from pieces
+        if stop is not None:
+            raise stop
+
+    def _after_failure(self, error: BaseException) -> Iterable[Any]:
+        self._reader.end(error)
+        return self._reader.kept_back() if isinstance(error, Exception) else ()
 
     def close(self) -> None:
         """The owner wants no more. An exception that it is handling is the reason, unless the answer was complete."""
@@ -104,7 +164,7 @@ class StreamBody:
     def _fill(self) -> None:
         if self._take_over(SimpleQueue()):
             try:
-                for item in self._items:
+                for item in self._relay(for_owner=False):
                     self._buffer.put(item)
             except BaseException as error:
                 self._buffer.put(error)
@@ -117,7 +177,7 @@ class StreamBody:
 
     async def _fill_async(self) -> None:
         try:
-            async for item in self._items:
+            async for item in self._relay_async(for_owner=False):
                 self._buffer.put_nowait(item)
         except BaseException as error:
             self._buffer.put_nowait(error)
@@ -145,21 +205,20 @@ class _WeakBody:
             body.read_ahead(only_if_idle)
 
 
-def _end(reader: StreamReader, finalizers: list[Any]) -> None:
-    _unfinished.difference_update(finalizers)
+def _end(reader: StreamReader) -> None:
+    _unfinished.discard(reader)
     reader.end()
 
 
 def end_open_streams() -> None:
-    for finalizer in list(_unfinished):
-        finalizer()
+    for reader in list(_unfinished):
+        _end(reader)
 
 
 def _disown_streams() -> None:
     """In a forked child, they are the parent's to settle."""
-    for finalizer in _unfinished:
-        if found := finalizer.detach():
-            found[2][0].ended = True
+    for reader in _unfinished:
+        reader.ended = True
     _unfinished.clear()
 
 

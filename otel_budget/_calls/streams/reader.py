@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from time import perf_counter
 from typing import Any
 
@@ -11,18 +11,17 @@ from otel_budget._calls.answer import Receiver
 from otel_budget._formats.api import Event
 from otel_budget._formats.fields import Json
 
-_SHORT_CHUNK = 512  # bytes
-_SAMPLED_CHUNKS = 1024
+_SAMPLED_CHUNKS = 256
 
 
 class StreamReader:
-    """Passes a stream's items on, and ends its call when they end. By itself it reads nothing of them.
+    """Is shown a stream's items by a `StreamBody`, and says what the caller gets. By itself it reads nothing of them.
 
     A subclass knows how one kind of stream is framed, and reads the items in `feed`.
     """
 
     position = 0  # how far it has read, in bytes or items
-    # While this is set, a short chunk with one of these endings and nothing worth parsing does not go through `feed`.
+    # While this is set, a chunk with one of these endings and nothing worth parsing does not go through `feed`.
     skipped_endings: tuple[bytes, ...] = ()
 
     def __init__(self, receiver: Receiver) -> None:
@@ -43,44 +42,6 @@ class StreamReader:
         """The stream has failed. Return what the caller would have had by now, were it not for us."""
         return ()
 
-    def relay(self, items: Iterable[Any]) -> Iterator[Any]:
-        matters, keep, endings = self.answer.api.worth_parsing.search, self.sample.append, self.skipped_endings
-        try:
-            for item in items:
-                if endings and (size := len(item)) <= _SHORT_CHUNK and item.endswith(endings) and not matters(item):
-                    self.position += size
-                    keep(item)
-                    yield item
-                else:
-                    yield from self.feed(item)
-                    endings = self.skipped_endings
-            yield from self._last_pieces()
-        except BaseException as error:
-            self.end(error)
-            if isinstance(error, Exception):
-                yield from self.kept_back()
-            raise
-
-    async def relay_async(self, items: AsyncIterable[Any]) -> AsyncIterator[Any]:
-        matters, keep, endings = self.answer.api.worth_parsing.search, self.sample.append, self.skipped_endings
-        try:
-            async for item in items:
-                if endings and (size := len(item)) <= _SHORT_CHUNK and item.endswith(endings) and not matters(item):
-                    self.position += size
-                    keep(item)
-                    yield item
-                else:
-                    for piece in self.feed(item):
-                        yield piece
-                    endings = self.skipped_endings
-            for piece in self._last_pieces():
-                yield piece
-        except BaseException as error:
-            self.end(error)
-            for piece in self.kept_back() if isinstance(error, Exception) else ():
-                yield piece
-            raise
-
     def end(self, error: BaseException | None = None) -> None:
         if not self.ended:
             self.ended = True
@@ -92,7 +53,8 @@ class StreamReader:
             stop.response = self.answer.document
             raise stop
 
-    def _last_pieces(self) -> Iterator[Any]:
+    def finish(self) -> Iterator[Any]:
+        """The last pieces for the caller, after which the call has ended."""
         yield from self.drain()
         self.end()
         self.raise_stop()
