@@ -257,6 +257,15 @@ class TestReportedCost:
         assert (reply.tokens.input, reply.final) == (7, True)
 
 
+def test_an_answer_from_a_gateways_cache_is_free_and_its_tokens_count(app, provider):
+    reply = chat_reply()
+    reply.headers["cf-aig-cache-status"] = "HIT"
+    provider.script.append(reply)
+    with budget(max_cost=1) as run:
+        app.chat()
+    assert (run.usage.total_cost_usd, run.usage.input_tokens) == (0, 1000)
+
+
 class TestFees:
     NOVA, GUARDRAIL = "amazon.nova-lite-v1:0", {"guardrailIdentifier": "g1", "guardrailVersion": "1"}
     TOKENS = (1000 * 0.06 + 100 * 0.24) / 1e6

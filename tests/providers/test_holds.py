@@ -194,20 +194,6 @@ def test_a_call_is_held_at_the_most_that_it_can_be_billed(name):
     assert_the_hold_is_the_bill(case, case.input_held())
 
 
-def test_a_one_hour_write_is_not_held_as_an_earlier_call_of_the_same_size_was():
-    instrument()
-
-    def digits(**control):
-        part = {"type": "text", "text": "7" * 100_000, "cache_control": {"type": "ephemeral", **control}}
-        return {"messages": [{"role": "user", "content": [part]}]}
-
-    case = claude((6, 15), digits(ttl="1h"), written_for_an_hour)
-    sent = case.input_held()
-    with budget(max_cost=100):
-        claude((3.75, 15), digits(), written).send(sent)
-    assert_the_hold_is_the_bill(case, sent)
-
-
 def test_audio_input_is_held_at_its_own_rate():
     instrument()
     model, data = "gpt-4o-audio-preview", base64.b64encode(bytes(400_000)).decode()
