@@ -22,6 +22,7 @@ class Answer:
     estimate_output: Callable[[], int] | None = None  # for a stream whose events were not all parsed
 
     choices = 1
+    outlives_reader = False  # the host goes on generating after a disconnect
     needs_text = False
     needs_every_event = False
     hides_usage = False  # only we asked for the stream's usage event, so the caller does not get it

@@ -10,9 +10,11 @@ from otel_budget._calls.state import state
 from otel_budget._formats.api import Reply
 from otel_budget._formats.endpoint import Endpoint
 from otel_budget._formats.openai_usage import CONTAINER_FEE
+from otel_budget._formats.response_ids import inner_id
 from otel_budget._prices.rates import Rates
 from otel_budget._usage import Charge, Tokens
 
+_LONGEST_PLAIN_ID = 64
 _NEAR = 8  # a limit is near when this many such prompts would use it up
 _OTHER_CURRENCY_DOMAINS = (".ru", ".cn")  # hosts there report roubles or yuan without saying so
 
@@ -100,9 +102,9 @@ def _tool_fees(url: str, reply: Reply) -> int:
 def _learn(admission: Admission, hold: Hold, reply: Reply, charge: Charge, rates: Rates | None) -> None:
     sizing = admission.sizing
     if sizing.api.stores_context and reply.id is not None:
-        profiles.reply_tokens.put(reply.id, charge.tokens.input + charge.tokens.output)
-        if reply.conversation is not None:
-            profiles.reply_tokens.put(reply.conversation, charge.tokens.input + charge.tokens.output)
+        unwrapped = inner_id(reply.id) if len(reply.id) > _LONGEST_PLAIN_ID else None
+        for key in filter(None, (reply.id, unwrapped, reply.conversation)):
+            profiles.reply_tokens.put(key, charge.tokens.input + charge.tokens.output)
     if not admission.reserves:
         return
     if charge.unpriced and admission.cost_limit is not None:

@@ -184,6 +184,7 @@ class Call:
         if admission.sizing.request.stream:
             watches_repeats = repeats.are_watched(admission.budgets)
             answer.choices, answer.hides_usage = admission.sizing.request.choices, self.edits.asks_for_usage
+            answer.outlives_reader = admission.sizing.endpoint.keeps_generating
             answer.needs_every_event = answer.needs_text or watches_repeats or bool(self.scope.listeners)
             if watches_repeats or self.lowered:
                 answer.is_unacceptable = self._is_unacceptable
@@ -245,7 +246,12 @@ class Call:
         assert admission.hold is not None
         if sizing.is_batch:  # it may be running, under an id that we never learnt
             return [bill.worst_case(admission, admission.hold)] if admission.hold.cost else [], None
-        seen = 0 if reply.final else answer.estimate_output() if answer.estimate_output else output_seen(reply)
+        if reply.final:
+            seen = 0
+        elif admission.reserves and sizing.endpoint.keeps_generating and not (reply.finish_reasons or reply.error):
+            seen = admission.hold.output * sizing.request.choices
+        else:
+            seen = answer.estimate_output() if answer.estimate_output else output_seen(reply)
         charges = bill.charges_for(admission, admission.hold, reply, seen, seconds)
         self.charged_call = charged_calls.note_hooked(self.parent, self.span.span, reply.id, charges)
         if not (reply.final or reply.cut) or not sizing.api.turns:
@@ -254,6 +260,8 @@ class Call:
         length, was_cut = tokens.output // sizing.request.choices, reply.cut and admission.tight is not None
         profile.answers.append((length, was_cut))
         profile.seconds, profile.uses_cache = seconds, tokens.cache_read > 0
+        if tokens.cache_read or reply.continuation:
+            sizing.remember(reply, tokens)
         return charges, None if was_cut and admission.hold.is_share else (sizing.request.model, length)
 
     def _was_cut(self, reply: Reply) -> bool:

@@ -29,7 +29,8 @@ class Edits:
         api, request, profile = sizing.api, sizing.request, sizing.profile
         if admission.maximum is not None:
             other_field = profile.other_max_field != self._tried_other_field
-            self._maximum_fields = api.with_maximum(request, sizing.endpoint, admission.maximum, other_field)
+            maximum = admission.maximum + sizing.output_so_far
+            self._maximum_fields = api.with_maximum(request, sizing.endpoint, maximum, other_field)
             edits = edits | self._maximum_fields
         self.asks_for_usage = False
         if request.stream and not (self._withdrew_usage or profile.rejects_usage_option):

@@ -62,6 +62,8 @@ _MOST_PROFILES = 2_000
 _profiles: OrderedDict[tuple[str, str], ModelProfile] = OrderedDict()
 prefix_tokens: Recent[int, int] = Recent()  # the input count of each recent prompt, by its hash
 reply_tokens: Recent[str, int] = Recent()  # input and output by reply or conversation id, for calls that we counted
+cached_prefixes: Recent[int, tuple[int, float]] = Recent()  # by how a chat begins: its cached tokens, and when
+continued_output: Recent[int, int] = Recent()  # the length so far of an answer that comes over several requests
 paid_containers: Recent[str, bool] = Recent()
 
 
@@ -75,7 +77,7 @@ def profile_of(url: str, model: str) -> ModelProfile:
 
 
 def forget() -> None:
-    for memory in (_profiles, prefix_tokens, reply_tokens, paid_containers):
+    for memory in (_profiles, prefix_tokens, reply_tokens, cached_prefixes, continued_output, paid_containers):
         memory.clear()
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+import time
 
 from otel_budget._budgets.hold import UNLIMITED, Demand
 from otel_budget._calls import profiles
@@ -21,6 +22,7 @@ from otel_budget._usage import Charge, Tokens
 _UNKNOWN_MAXIMUM = 262_144
 _WIDELY_ACCEPTED_MAXIMUM = 32_768  # the most that we ask of a model whose own maximum we do not know
 _HIDDEN_PROMPT = 1_024  # in the rough bound: some hosts add this much of their own
+_CACHE_SECONDS = 300  # the shortest that providers keep a prompt
 _MOST_HIDDEN = 2_000
 _UNSEEN_TOKENS, _UNSEEN_EACH_SECOND = 1_000, 100
 _NATIVE_TOOL_MODELS = "gpt-3", "gpt-4", "gpt-5", "gpt-6", "o1", "o3", "o4", "gemini"
@@ -29,7 +31,9 @@ _HIDES_REASONING = re.compile(r"(^|/)(o\d|gpt-[5-9]|gemini-(2\.5|[3-9])|grok)")
 _UNBOUNDED_REASONING = 2_048  # an allowance: xAI's maximum leaves reasoning out
 _MOST_MARKUP = 4.0  # any more is taken for a flat fee
 _TEXTUAL = str, list, dict
-_NOT_PROMPT = frozenset(("model", "metadata", "stream_options", "user", "include", "stop", "previous_response_id"))
+_NOT_PROMPT = frozenset(
+    ("model", "metadata", "stream_options", "user", "include", "stop", "previous_response_id", "continuationToken")
+)
 
 
 class UnknownSize(Exception):
@@ -40,6 +44,7 @@ class Sizing:
     """Works out one request's worst case, first roughly and then carefully if a limit is near."""
 
     is_batch = False
+    output_so_far = 0  # of an answer that this request continues; the maximum in the request is for all of it
     careful_input: int | None = None
     _prompt: Prompt | None = None
     _hash: int | None = None
@@ -47,6 +52,9 @@ class Sizing:
     def __init__(self, api: Api, endpoint: Endpoint, request: Request) -> None:
         self.api, self.endpoint, self.request = api, endpoint, request
         self.profile = profiles.profile_of(endpoint.url, request.model)
+        if request.continuation is not None:
+            self.output_so_far = profiles.continued_output.get(request.continuation, 0)
+            request.max_output = request.max_output and max(request.max_output - self.output_so_far, 1)
 
     def rates(self) -> Rates | None:
         """What the call is expected to be billed at."""
@@ -148,7 +156,7 @@ class Sizing:
 
     def estimate(self, reply: Reply, seen: int, seconds: float, most_output: int | None) -> Tokens:
         """For a call with no final usage. `seen` is the output that arrived, in tokens."""
-        tokens = reply.tokens or Tokens(self.measure())
+        tokens = reply.tokens or Tokens(self.measure(), cache_read=self._probably_cached()).clamp()
         if reply.cut and most_output is not None:
             seen = most_output * self.request.choices
         elif not reply.finish_reasons or _HIDES_REASONING.search(reply.model or self.request.model):
@@ -182,6 +190,23 @@ class Sizing:
             profile.hidden_input = min(profile.hidden_input, tokens.input, _MOST_HIDDEN)
         if near or self.careful_input is not None:
             profiles.prefix_tokens.put(self._hash or self._hashes(self._pieces())[-1], tokens.input)
+
+    def remember(self, reply: Reply, tokens: Tokens) -> None:
+        """Keep what later requests of the same chat, or for the rest of the same answer, need to know."""
+        if tokens.cache_read:
+            profiles.cached_prefixes.put(self._opening(), (tokens.cache_read + tokens.cache_write, time.monotonic()))
+        if reply.continuation is not None:
+            profiles.continued_output.put(reply.continuation, self.output_so_far + tokens.output)
+
+    def _probably_cached(self) -> int:
+        tokens, at = profiles.cached_prefixes.get(self._opening(), (0, 0))
+        return tokens if time.monotonic() - at < _CACHE_SECONDS else 0
+
+    def _opening(self) -> int:
+        """Identifies a chat by how it begins, in a time that does not depend on its length."""
+        system, messages = self.request.body.get("system"), self.request.body.get(self.api.conversation_field)
+        starts = [system, *(messages[:2] if type(messages) is list else [messages])]
+        return hash((self.endpoint.url, self.request.model, *map(_ends_of_first_text, starts)))
 
     def _survey(self) -> Prompt:
         api, request = self.api, self.request
@@ -225,9 +250,20 @@ class Sizing:
     def _added_input(self) -> int:
         """What the provider adds to the prompt as sent."""
         tokens = self.api.base_tokens + self.profile.hidden_input
+        if self.request.continuation is not None:  # the answer so far is billed again, as input
+            tokens += self.output_so_far or STORED_CONTEXT_TOKENS
         if self.request.continues is not None:
             tokens += profiles.reply_tokens.get(self.request.continues, STORED_CONTEXT_TOKENS)
         return tokens
+
+
+def _ends_of_first_text(value: object) -> tuple[int, str, str] | None:
+    while value and not isinstance(value, str):
+        if type(value) is dict:
+            value = value.get("content") or value.get("parts") or value.get("text")
+        else:
+            value = value[0] if type(value) is list else None
+    return (len(value), value[:200], value[-200:]) if isinstance(value, str) else None
 
 
 def output_seen(reply: Reply) -> int:

@@ -109,7 +109,7 @@ class CallSpan:
             if error_type:
                 set_failed(span, error, self.captured is not None)
         if (metrics := state.providers.metrics()) is not None:
-            priced = not charges[-1].unpriced if charges else sizing.rates() is not None
+            priced = not charges[0].unpriced if charges else sizing.rates() is not None
             kind = sizing.api, sizing.endpoint, sizing.request.model, reply.model, error_type, priced
             exemplar = None
             if seconds > metrics.slowest:  # keeping every span of a batch alive would cost more than it is worth

@@ -37,6 +37,7 @@ class Request:
     units: dict[str, float] | None = None  # what is billed by the request, where the reply has no usage
     expected: Tokens | None = None  # charged as an estimate, should the reply have no usage
     stand_ins: tuple[str, ...] = ()  # models that the provider may try in turn, each billed
+    continuation: int | None = None  # identifies an answer that this request goes on with
     continues: str | None = None  # the id of context that the provider stores
     unpriced_fee: str | None = None  # the name of a fee that is due, unless the reply's `fees` tell how much
 
@@ -80,6 +81,7 @@ class Reply:
     container: str | None = None  # a code container, which is billed once
     container_fee: int = 0
     conversation: str | None = None
+    continuation: int | None = None  # the answer is not complete, and a request with this goes on with it
     usage: Json | None = None  # for readers that merge it over several events
 
     def __init__(self) -> None:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import re
 
 from otel_budget._formats import tool_choice
-from otel_budget._formats.api import Api, Event, Reply, Request
+from otel_budget._formats.api import USEFUL_OUTPUT, Api, Event, Reply, Request
 from otel_budget._formats.endpoint import Endpoint
 from otel_budget._formats.fields import Json, as_arguments, as_count, as_object, as_objects, as_text, error_code
 from otel_budget._formats.openai_usage import read_head, read_options, read_usage, survey_tools
 from otel_budget._formats.prompt import Prompt
 
 _SEND_USAGE_UNASKED = {"deepseek", "groq", "mistral_ai", "together", "huggingface", "openrouter", "cerebras"}
+_LEAST_OUTPUT_FIELDS = frozenset(("thinking", "reasoning", "thinking_budget", "min_tokens"))
 _TOOL_FIELDS = frozenset(("tool_calls", "function_call"))
 _NEW_FIELD_HOSTS = {"openai", "azure.ai.openai"}
 _NEW_FIELD_MODELS = re.compile(r"(^|/)(o\d|gpt-[5-9])")
@@ -25,6 +26,8 @@ class Chat(Api):
         request = super().read_request(body)
         if "n" in body or "best_of" in body:
             request.choices = max(as_count(body.get("n")) or 1, as_count(body.get("best_of")) or 1)
+        if not _LEAST_OUTPUT_FIELDS.isdisjoint(body):
+            request.least_output = _least_output(body)
         if body.get("audio"):
             request.output_unit = "output_audio_tokens"
         if "response_format" in body or "service_tier" in body:
@@ -149,6 +152,13 @@ def _read_choice(choice: Json, reply: Reply) -> None:
         for position, call in enumerate(as_objects(calls)):
             stated = as_count(call.get("index"))
             _read_tool_call(call, (index, position if stated is None else stated), reply)
+
+
+def _least_output(body: Json) -> int:
+    """Gateways take a thinking budget under several names, and reject a maximum that is not above it."""
+    thinking, reasoning = as_object(body.get("thinking")), as_object(body.get("reasoning"))
+    budgets = thinking.get("budget_tokens"), reasoning.get("max_tokens"), body.get("thinking_budget")
+    return max(max(as_count(budget) or 0 for budget in budgets) + USEFUL_OUTPUT, as_count(body.get("min_tokens")) or 0)
 
 
 def _read_tool_call(call: Json, key: tuple[int, int], reply: Reply) -> None:

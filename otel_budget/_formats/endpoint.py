@@ -28,6 +28,8 @@ _PROVIDERS = {
     r"huggingface\.co": "huggingface",
 }
 
+_KEEP_GENERATING = frozenset(("aws.bedrock", "gcp.gemini", "gcp.vertex_ai", "groq", "mistral_ai", "perplexity"))
+
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Endpoint:
@@ -35,6 +37,11 @@ class Endpoint:
     provider: str  # the value of gen_ai.provider.name
     known: bool  # the host told us the provider; otherwise it is a gateway or a local server
     attributes: dict[str, str | int]
+
+    @property
+    def keeps_generating(self) -> bool:
+        """Whether the host is known to finish an answer, and bill all of it, after the client has gone."""
+        return self.known and self.provider in _KEEP_GENERATING
 
     @property
     def fixes_model(self) -> bool:

@@ -102,7 +102,7 @@ class Gemini(Api):
     def read_request(self, body: Json) -> Request:
         config = as_object(field(body, "generationConfig"))
         request = super().read_request({**config, "model": body.get("model"), "stream": body.get("stream")})
-        request.body = body
+        request.body, request.continuation = body, _continuation(body) or _continuation(config)
         request.choices = as_count(field(config, "candidateCount")) or 1
         read_output_kind(request, field(config, "responseModalities"))
         if field(config, "responseMimeType") == "application/json":
@@ -154,7 +154,7 @@ class Gemini(Api):
         if "promptFeedback" in event and (reason := as_text(as_object(event["promptFeedback"]).get("blockReason"))):
             reply.finish_reasons = (reason,)
         if error := event.get("error"):
-            reply.error = error_code(error)
+            reply.error, reply.done = error_code(error), True
         if read_usage(as_object(event.get("usageMetadata")), reply) and reply.finish_reasons:
             choices = {part.choice for part in reply.parts.values()}
             reply.final = len(reply.finish_reasons) >= len(choices) and reply.has_usage()
@@ -243,7 +243,14 @@ def _read_candidate(candidate: Json, reply: Reply) -> bool:
     if reason := as_text(candidate.get("finishReason")):
         reply.finish_reasons += (reason,)
         reply.cut = reply.cut or reason == "MAX_TOKENS"
+        reply.continuation = _continuation(candidate)
     return acts or reason is not None
+
+
+def _continuation(fields: Json) -> int | None:
+    """The token is base64, and the SDK sends it back in the other alphabet."""
+    token = as_text(field(fields, "continuationToken"))
+    return None if token is None else hash(token.replace("-", "+").replace("_", "/").rstrip("="))
 
 
 def _read_function_call(call: Json, index: int, reply: Reply) -> None:

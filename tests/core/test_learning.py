@@ -33,7 +33,9 @@ async def test_one_answer_from_a_cheaper_model_does_not_lower_later_holds(app, p
 
 async def test_a_first_reported_cost_of_zero_does_not_make_later_calls_free_to_hold(app, provider):
     costs = [0] + [0.008] * 13
-    provider.script.extend(late(chat_reply(model="x/unknown", usage={"cost": cost}), 0.05) for cost in costs)
+    provider.script.extend(
+        late(chat_reply(model="x/unknown", usage={"cost": cost, "is_byok": False}), 0.05) for cost in costs
+    )
     instrument()
     with budget(max_cost=1):
         await app.achat(model="x/unknown", max_tokens=600)

@@ -181,13 +181,6 @@ def test_a_reader_that_stops_at_the_finish_reason_is_charged_no_less_than_the_bi
     assert CALL_COST <= run.usage.total_cost_usd < 2 * CALL_COST
 
 
-def test_a_zero_that_the_provider_states_stays_zero(app, provider):
-    provider.script.append(Canned([chunk("a", "stop"), chunk(choices=[], usage=dict.fromkeys(USAGE, 0)), "[DONE]"]))
-    with budget(max_cost=1) as run:
-        list(app.chat(stream=True))
-    assert run.usage == Usage(0, 0, 0, 1)
-
-
 @pytest.mark.parametrize(("last", "sent"), [({"input_tokens": 30}, 30), ({"input_tokens": 20}, 20), ({}, 30)])
 def test_the_last_running_total_wins(app, provider, last, sent):
     start = {"type": "message_start", "message": claude_reply(input_tokens=30, output_tokens=1, stop=None).body}

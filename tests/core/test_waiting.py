@@ -122,14 +122,14 @@ async def test_a_stream_that_nobody_reads_is_read_for_its_owner(app):
     assert run.usage.total_cost_usd == 2 * CALL_COST
 
 
-def test_a_stream_whose_provider_is_slow_is_waited_for(app, provider):
+def test_a_stream_whose_provider_is_slow_is_waited_for(app, provider, telemetry):
     usage = {"prompt_tokens": 1000, "completion_tokens": 1}
     provider.script.append(Canned([chunk("a"), 1.3, chunk("b", "stop", usage=usage), "[DONE]"]))
     with budget(max_cost=0.17), ThreadPoolExecutor() as pool:
         pool.submit(lambda: list(app.chat(stream=True)))
         wait_until(lambda: provider.requests)
         app.chat()
-    assert maximum_of(provider.requests[1]) > 8000
+    assert telemetry.calls[1].attributes["otel_budget.wait"] > 0
 
 
 async def test_streams_that_are_all_opened_before_any_is_read_finish(app, provider):

@@ -170,7 +170,7 @@ def test_each_modality_has_its_own_rate(gemini, model, details, modality, usd):
 )
 def test_search_is_billed_by_distinct_query_or_by_prompt(gemini, model, queries, usd):
     grounding = {"webSearchQueries": queries}
-    reply = gemini_chunk(DONE, finish="STOP", usage=gemini_usage(0, 0), model=model, groundingMetadata=grounding)
+    reply = gemini_chunk(finish="STOP", usage=gemini_usage(0, 0), model=model, groundingMetadata=grounding)
     assert usage_of(gemini, reply, model, tools=[{"google_search": {}}]).total_cost_usd == pytest.approx(usd)
 
 

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import io
 import json
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
+from otel_budget._calls.streams.body import StreamBody
+from otel_budget._calls.streams.reader import StreamReader
 from otel_budget._formats.fields import Json, merged
 
 _MOST_BUFFERED = 256 * 2**20  # above what any provider accepts
@@ -135,9 +137,17 @@ def peek_file(body: Any) -> bytes | None:
 class ChunkFile(io.RawIOBase):
     """A stream's chunks as a file, for the clients that read one."""
 
-    def __init__(self, chunks: Iterable[bytes], *on_close: Any) -> None:
+    def __init__(self, chunks: Iterable[bytes], on_close: Callable[[], object] | None = None) -> None:
         self._chunks, self._on_close = iter(chunks), on_close
         self._unread = memoryview(b"")
+
+    @classmethod
+    def of_stream(
+        cls, reader: StreamReader, source: Iterable[bytes], release: Callable[[], object]
+    ) -> io.BufferedReader:
+        """A file of what the reader passes on. `release` closes the connection."""
+        body = StreamBody(reader, source, False, release)
+        return io.BufferedReader(cls(body, lambda: body.close() and release()), _FILE_PIECE)
 
     def readable(self) -> bool:
         return True
@@ -156,7 +166,7 @@ class ChunkFile(io.RawIOBase):
         return b"".join((unread, *self._chunks))
 
     def close(self) -> None:
-        on_close, self._on_close = self._on_close, ()
-        for close in on_close:
-            close()
+        on_close, self._on_close = self._on_close, None
+        if on_close is not None:
+            on_close()
         super().close()

@@ -150,18 +150,21 @@ class HttpxRequest(HttpRequest):
     async def watch(self, response: Any, reader: StreamReader) -> Any:
         if response.is_closed:  # a mock has made it whole, or an event hook has read it
             response = self._reopened(response)
-        stream = source = response.stream
+        stream = response.stream
+        # httpx's outer stream refers to the response, which would then never be freed.
+        source = stream._stream if "_response" in vars(stream) else stream
+        release = source.aclose if self.is_async else source.close
         header_names = response.headers.keys()
         if "content-length" in header_names:
             del response.headers["content-length"]
         if "content-encoding" in header_names:
-            twin = self._httpx.Response(200, headers=response.headers, stream=stream)
+            twin = self._httpx.Response(200, headers=response.headers, stream=source)
             source = twin.aiter_bytes() if self.is_async else twin.iter_bytes()
             reader, response.headers["content-encoding"] = GzipReader(reader, is_decoded=True), "gzip"
         else:  # with nothing to decode, the layer that we add takes the place of httpx's own, which cost more
             name, iterate = ("aiter_bytes", _aiter_plain) if self.is_async else ("iter_bytes", _iter_plain)
             vars(response).setdefault(name, partial(_iter_bytes, weakref.ref(response), name, iterate))
-        body = StreamBody(reader, source, self.is_async)
+        body = StreamBody(reader, source, self.is_async, release)
         response.stream = _stream_type(self._httpx)(stream, body.__iter__, body.__aiter__, on_close=body.close)
         return response
 
@@ -241,16 +244,14 @@ def _stream_type(httpx: Any) -> Any:
             return getattr(self._original, name)
 
         def close(self) -> None:
-            if self._before_closing():
+            if self._may_close():
                 self._original.close()
 
         async def aclose(self) -> None:
-            if self._before_closing():
+            if self._may_close():
                 await self._original.aclose()
 
-        def _before_closing(self) -> bool:
-            if self._on_close is not None:
-                self._on_close()
-            return self._closes
+        def _may_close(self) -> bool:
+            return self._closes and (self._on_close is None or self._on_close())
 
     return Stream

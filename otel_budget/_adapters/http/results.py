@@ -17,6 +17,7 @@ from otel_budget._calls.deferred.batches import BatchFetch, ResultsReader, batch
 from otel_budget._calls.deferred.fetches import Fetch, ResponseFetch
 from otel_budget._formats.fields import as_object, as_text, parse_json
 from otel_budget._formats.interactions import STORED_INTERACTION
+from otel_budget._formats.response_ids import inner_id
 from otel_budget._formats.responses import STORED_RESPONSE
 from otel_budget._formats.routes import Free
 from otel_budget._util.faults import guard
@@ -26,7 +27,7 @@ from otel_budget._util.sync import running_loop
 def concerns_us(target: Target) -> bool:
     """On a host that may serve anything, only the ids of work that we know of do."""
     key = target.route.id
-    is_known = key in batch_of_file or key in measured_files or jobs.inner_id(key) in jobs.pending
+    is_known = key in batch_of_file or key in measured_files or inner_id(key) in jobs.pending
     return target.is_model_host or is_known or target.route.kind is Free.UPLOAD
 
 

@@ -13,7 +13,6 @@ from typing import Any
 from otel_budget._adapters.http.bodies import ChunkFile, Form, Replay, as_bytes, decompress, peek_file
 from otel_budget._adapters.http.client import Edited, HttpRequest
 from otel_budget._adapters.http.exchange import intercept, may_matter
-from otel_budget._calls.streams.body import StreamBody
 from otel_budget._calls.streams.compressed import reader_of_raw
 from otel_budget._calls.streams.reader import StreamReader
 from otel_budget._util.patch import Args, patch
@@ -73,9 +72,9 @@ class UrllibRequest(HttpRequest):
 
     async def watch(self, response: Any, reader: StreamReader) -> Any:
         reader = reader_of_raw(reader, response.headers.get("content-encoding", ""))
-        body = StreamBody(reader, iter(partial(response.read1, _PIECE), b""), is_async=False)
         del response.headers["content-length"]
-        return _like(response, io.BufferedReader(ChunkFile(body, body.close, response.close), _PIECE), None)
+        body = ChunkFile.of_stream(reader, iter(partial(response.read1, _PIECE), b""), response.close)
+        return _like(response, body, None)
 
     def _with_body(self, body: Any, headers: dict[str, str]) -> Any:
         """A copy, since the caller may send its request again. Setting the data drops the length, so that goes last."""

@@ -6,12 +6,12 @@ import io
 import sys
 from collections.abc import Iterator, Mapping
 from functools import cache, partial
+from types import SimpleNamespace
 from typing import Any
 
 from otel_budget._adapters.http.bodies import ChunkFile, Form, Replay, as_bytes, decompress, peek_file
 from otel_budget._adapters.http.client import Edited, HttpRequest
 from otel_budget._adapters.http.exchange import intercept, may_matter
-from otel_budget._calls.streams.body import StreamBody
 from otel_budget._calls.streams.compressed import GzipReader
 from otel_budget._calls.streams.reader import StreamReader
 from otel_budget._util.patch import Args, patch
@@ -96,10 +96,7 @@ class Urllib3Request(HttpRequest):
         source = [response.data] if is_read else _as_they_come(response, _PIECE, decode_content=True)
         if "content-encoding" in response.headers:
             reader = GzipReader(reader, is_decoded=True)
-        body = StreamBody(reader, source, is_async=False)
-        watched = self._like(
-            response, io.BufferedReader(ChunkFile(body, body.close, partial(_close, response)), _PIECE)
-        )
+        watched = self._like(response, ChunkFile.of_stream(reader, source, partial(_close, response)))
         watched.headers.discard("content-length")
         watched.length_remaining = None
         if "content-encoding" in response.headers:
@@ -113,7 +110,7 @@ class Urllib3Request(HttpRequest):
         return response
 
     def _like(self, response: Any, body: Any) -> Any:
-        """A new response, with that body. requests takes its cookies from the original's."""
+        """A new response, with that body."""
         return _response_type(sys.modules["urllib3"].HTTPResponse)(
             body,
             sys.modules["urllib3"].response.HTTPHeaderDict(response.headers),
@@ -122,7 +119,7 @@ class Urllib3Request(HttpRequest):
             reason=response.reason,
             preload_content=False,
             decode_content=self._options.get("decode_content", True),
-            original_response=getattr(response, "_original_response", None),
+            original_response=_for_cookies(response),
             retries=getattr(response, "retries", None),
             enforce_content_length=False,
             request_method=self.method,
@@ -138,6 +135,12 @@ class _Chunks:
 
     def __iter__(self) -> Iterator[Any]:
         return self._replay.chunks()
+
+
+def _for_cookies(response: Any) -> Any:
+    """requests reads cookies from the `http.client` response under urllib3's. The real one is ours to close."""
+    original = getattr(response, "_original_response", None)
+    return original and SimpleNamespace(msg=original.msg, close=lambda: None, isclosed=lambda: True)
 
 
 def _close(response: Any) -> None:

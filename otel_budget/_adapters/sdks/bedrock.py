@@ -206,11 +206,11 @@ def _watch_events(stream: Any, reader: ItemReader, is_async: bool) -> None:
     """A twin reads and parses, once. It does not refer to the caller's stream, which is freed when dropped."""
     twin = copy.copy(stream)
     twin._event_generator = twin._create_raw_event_generator()
-    body = StreamBody(reader, twin, is_async)
+    body = StreamBody(reader, twin, is_async, twin.close)
 
     def close() -> None:
-        body.close()
-        twin.close()
+        if body.close():
+            twin.close()
 
     stream._event_generator = aiter(body) if is_async else iter(body)
     stream._parse_event = _parsed_async if inspect.iscoroutinefunction(twin._parse_event) else _parsed

@@ -36,6 +36,7 @@ class WorstCase:
         self._rough, self._careful = Demand(), Demand()
         self._requests = self._without_maximum = self._without_price = 0
         self._bounded = True
+        self.longest_prompt = 0
 
     def add(self, api: Api, body: Json) -> None:
         request = api.read_request(body)
@@ -46,6 +47,8 @@ class WorstCase:
             if total is self._careful:
                 sizing.measure()
             one = sizing.demand(rates, 0, request.max_output, False)
+            if total is self._careful:
+                self.longest_prompt = max(self.longest_prompt, one.input_tokens)
             total.input_cost += one.cost(one.output)
             total.input_tokens += one.tokens(one.output)
         self._requests += 1
@@ -106,6 +109,11 @@ class BatchSizing(Sizing):
             " If that is not possible, or the requests have no price, state what a batch should hold, here $5:"
             ' instrument(prices={"batch": {"input": 0, "output": 0, "requests_per_1k": 5000}}).'
         )
+
+    @property
+    def longest_prompt(self) -> int | None:
+        worst = self._worst or measured_files.get(self._file_id())
+        return None if worst is None else worst.longest_prompt
 
     def _file_id(self) -> str:
         return as_text(self._body.get("input_file_id")) or ""

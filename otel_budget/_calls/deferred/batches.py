@@ -86,6 +86,10 @@ class BatchFetch(Fetch):
         stated = totals.tokens is not None and totals.tokens.input > 0
         batch_of_file.put(results, key)
         charges = list(self._price(key, totals, requests)) if stated else []
+        if stated and results != key and self._may_span_tiers(key, totals):
+            if (job := pending.get(key)) is not None:
+                job.totals = charges
+            stated = False
         if known := stated or BATCHES.did_nothing(batch):
             conclude_quotas(self.scope, key, charges)
         if listed and key not in pending:  # a list has every batch there ever was
@@ -93,6 +97,13 @@ class BatchFetch(Fetch):
         if stated and _take_lines(results, 0, _ALL):
             self.charges = charges
         self._charge(key, (known and results == key) or charged_lines.get(results) == _ALL)
+
+    def _may_span_tiers(self, key: str, totals: Reply) -> bool:
+        """A long prompt pays a higher rate, and then only the lines of the results can tell the cost."""
+        assert totals.tokens is not None
+        rates, job = state.prices.find(self.endpoint.url, totals.model or "", BATCH_RATES), pending.get(key)
+        longest = min(totals.tokens.input, (job and job.longest_prompt) or _ALL)
+        return rates is not None and rates.tier(longest) is not rates.tier(0)
 
     def _charge(self, key: str, ended: bool) -> None:
         """The runs that submitted the batch pay. If those are in another process, the reader's do."""

@@ -13,6 +13,7 @@ from otel_budget._calls.sizing import Sizing
 from otel_budget._formats.api import Api
 from otel_budget._formats.endpoint import Endpoint
 from otel_budget._formats.fields import as_object
+from otel_budget._formats.response_ids import inner_id
 from otel_budget._usage import Charge
 from otel_budget._util.background import garbage
 from otel_budget._util.faults import guard
@@ -58,7 +59,7 @@ class ResponseFetch(Fetch):
 
     def __init__(self, api: Api, endpoint: Endpoint, response_id: str) -> None:
         super().__init__(api, endpoint)
-        self._id = jobs.inner_id(response_id)
+        self._id = inner_id(response_id)
         if (job := jobs.pending.get(self._id)) is not None and job.call.lowered:
             self.answer.is_unacceptable = lambda reply: reply.cut
 

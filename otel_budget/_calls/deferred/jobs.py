@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import base64
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from time import perf_counter
@@ -15,6 +13,7 @@ from otel_budget._budgets.stores.store import JOB_SECONDS, Amount
 from otel_budget._calls import thresholds
 from otel_budget._calls.answer import Answer
 from otel_budget._calls.call import Call, Phase
+from otel_budget._calls.deferred.batch_size import BatchSizing
 from otel_budget._calls.pricing import GUESSED_RATES
 from otel_budget._calls.scope import Scope
 from otel_budget._calls.sizing import Sizing
@@ -22,27 +21,18 @@ from otel_budget._calls.span import CallSpan
 from otel_budget._calls.state import state
 from otel_budget._errors import ErrorAgent
 from otel_budget._formats.api import Api, Reply
+from otel_budget._formats.response_ids import inner_id
 from otel_budget._usage import Charge
 from otel_budget._util.background import after_fork, fork_safe_lock, garbage
 from otel_budget._util.faults import guard
 from otel_budget._util.recent import Recent
 
 _MOST_PENDING = 10_000
-_WRAPPED_ID = re.compile(r"litellm:custom_llm_provider:[^;]*;model_id:[^;]*;response_id:([^;]+)")
 
 pending: dict[str, Job] = {}  # by the provider's id, oldest first
 _concluded: Recent[str, Amount] = Recent()  # what the quota stores have been told of each job
 _charged_at: Recent[str, float] = Recent(100_000)  # by the id of a response
 lock = fork_safe_lock()
-
-
-def inner_id(response_id: str) -> str:
-    """A litellm proxy wraps the provider's id with its routing. Clients send back either, so work goes by the inner."""
-    try:
-        found = _WRAPPED_ID.fullmatch(base64.b64decode(response_id.removeprefix("resp_")).decode())
-    except ValueError:
-        return response_id
-    return found[1] if found else response_id
 
 
 class Job:
@@ -54,6 +44,8 @@ class Job:
     def __init__(self, call: Call, results_api: Api) -> None:
         self.call, self._results_api, self._is_batch = call, results_api, call.admission.sizing.is_batch
         self.charges: list[Charge] = []  # of a batch, as its results are read
+        self.totals: list[Charge] = []  # to charge in their place, should they never be
+        self.longest_prompt: int | None = None
         self._has_ended = False
 
     @property
@@ -75,6 +67,7 @@ class Job:
         With no `reply`, a background response is estimated. A batch is charged the results that were read here.
         """
         call = self.call
+        self.charges = self.charges or self.totals
         if self._is_batch and not self.charges:  # the run that reads its results will be charged
             call.abandon()
             return None
@@ -114,6 +107,7 @@ class Job:
         self._hand_over_quotas(key)
         with guard("measuring a request"):  # the work may run for a day, and an estimate needs only the prompt's size
             whole = call.admission.sizing
+            self.longest_prompt = whole.longest_prompt if isinstance(whole, BatchSizing) else None
             bare = Sizing(whole.api, whole.endpoint, replace(whole.request, body={}))
             bare.careful_input = whole.measure()
             call.admission.sizing = bare

@@ -6,12 +6,12 @@ import asyncio
 import sys
 import threading
 import weakref
-from collections.abc import AsyncIterator, Iterable, Iterator
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from queue import SimpleQueue
 from typing import Any
 
 from otel_budget._calls.streams.reader import StreamReader
+from otel_budget._calls.streams.unread import in_background, read_to_end
 from otel_budget._errors import ErrorAgent
 from otel_budget._util.background import after_fork, garbage
 from otel_budget._util.sync import current_worker, running_loop
@@ -19,7 +19,6 @@ from otel_budget._util.sync import current_worker, running_loop
 _END = object()
 
 _unfinished: set[StreamReader] = set()
-_tasks: set[asyncio.Task[None]] = set()
 
 
 class StreamBody:
@@ -32,8 +31,10 @@ class StreamBody:
     _reading = False  # the owner is waiting for the next item
     _buffer: Any = None  # a queue of what has been read ahead, once that has begun
     _position = -1
+    _reads_rest = _is_being_drained = False  # if its owner drops it
 
-    def __init__(self, reader: StreamReader, source: Any, is_async: bool) -> None:
+    def __init__(self, reader: StreamReader, source: Any, is_async: bool, release: Callable[[], Any] | None = None):
+        """`release` closes the connection. If it is given, neither it nor `source` may refer to the response."""
         self._reader, self._is_async = reader, is_async
         self._source: Any = aiter(source) if is_async else iter(source)
         self._loop = running_loop() if is_async else None
@@ -41,7 +42,11 @@ class StreamBody:
         self._handover = threading.Lock()
         garbage.start()
         _unfinished.add(reader)
-        self._finalizer = weakref.finalize(self, _end, reader)
+        if release is not None and reader.answer.outlives_reader and (self._loop or not is_async):
+            self._finalizer: Any = weakref.finalize(self, _read_rest, reader, self._source, release, self._loop)
+            self._reads_rest = True
+        else:
+            self._finalizer = weakref.finalize(self, _end, reader)
         self._finalizer.atexit = False
         reader.receiver.follow(_WeakBody(self))
 
@@ -129,23 +134,32 @@ class StreamBody:
         self._reader.end(error)
         return self._reader.kept_back() if isinstance(error, Exception) else ()
 
-    def close(self) -> None:
-        """The owner wants no more. An exception that it is handling is the reason, unless the answer was complete."""
-        self._reader.end(None if self._reader.answer.reply.finish_reasons else sys.exception())
-        self._finalizer()
+    def close(self) -> bool:
+        """The owner wants no more. Returns False if the connection must stay open, since we read on and close it."""
+        reader = self._reader
+        if self._reads_rest and not (self._reading or self._buffer or reader.ended):
+            self._is_being_drained = self._is_being_drained or bool(self._finalizer())
+            return not self._is_being_drained
+        # An exception that the owner is handling is the reason, unless the answer was complete.
+        reader.end(None if reader.answer.reply.finish_reasons else sys.exception())
+        self._finalizer.detach()
+        _unfinished.discard(reader)
+        return True
 
     def can_end_without(self, worker: int | None) -> bool:
         return not self._is_async or self._loop is not None or self._owner != worker  # trio cannot be read ahead
 
     def read_ahead(self, only_if_idle: bool) -> None:
         position, self._position = self._position, self._reader.position
-        if self._buffer is not None or self._reading or (only_if_idle and position != self._position):
+        if (
+            self._buffer is not None
+            or self._reading
+            or self._is_being_drained
+            or (only_if_idle and position != self._position)
+        ):
             return
-        with suppress(RuntimeError):  # its event loop is closed, or the process is ending
-            if self._loop is not None:
-                self._loop.call_soon_threadsafe(self._start_task)
-            elif not self._is_async:
-                threading.Thread(target=self._fill, name="otel-budget-read-ahead", daemon=True).start()
+        if self._loop is not None or not self._is_async:
+            in_background(self._fill(), self._loop)
 
     def _take_over(self, buffer: Any) -> bool:
         """The owner sets its flag and then looks at ours, and we do the reverse, so at most one of us goes on."""
@@ -161,27 +175,20 @@ class StreamBody:
         with self._handover:
             return self._buffer is not None
 
-    def _fill(self) -> None:
-        if self._take_over(SimpleQueue()):
-            try:
-                for item in self._relay(for_owner=False):
-                    self._buffer.put(item)
-            except BaseException as error:
-                self._buffer.put(error)
-            self._buffer.put(_END)
-
-    def _start_task(self) -> None:
-        if self._take_over(asyncio.Queue()):
-            _tasks.add(task := asyncio.create_task(self._fill_async()))
-            task.add_done_callback(_tasks.discard)
-
-    async def _fill_async(self) -> None:
+    async def _fill(self) -> None:
+        if not self._take_over(asyncio.Queue() if self._is_async else SimpleQueue()):
+            return
+        put = self._buffer.put_nowait
         try:
-            async for item in self._relay_async(for_owner=False):
-                self._buffer.put_nowait(item)
+            if self._is_async:
+                async for item in self._relay_async(for_owner=False):
+                    put(item)
+            else:
+                for item in self._relay(for_owner=False):
+                    put(item)
         except BaseException as error:
-            self._buffer.put_nowait(error)
-        self._buffer.put_nowait(_END)
+            put(error)
+        put(_END)
 
     def _unpack(self, item: Any) -> Any:
         if item is _END:
@@ -208,6 +215,21 @@ class _WeakBody:
 def _end(reader: StreamReader) -> None:
     _unfinished.discard(reader)
     reader.end()
+
+
+def _read_rest(
+    reader: StreamReader, source: Any, release: Callable[[], Any], loop: asyncio.AbstractEventLoop | None
+) -> bool:
+    """Returns whether the reading has begun."""
+
+    async def steps() -> None:
+        await read_to_end(reader, source, release, is_async=loop is not None)
+        _unfinished.discard(reader)
+
+    if reader.ended or not in_background(steps(), loop):
+        _end(reader)
+        return False
+    return True
 
 
 def end_open_streams() -> None:
