@@ -1,32 +1,40 @@
-"""Carries budgets into threads and thread pools. The app's own spans keep the parents that they would have had."""
+"""Carries budgets into threads, pools and greenlets. The app's own spans keep the parents that they would have had."""
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import Context
 from functools import partial
-from multiprocessing.process import BaseProcess
+from types import MethodType
 from typing import Any
 
-import wrapt
-
 from otel_budget._budgets.refusals import describe
+from otel_budget._calls.app_request import REQUEST, AppRequest, current_request
 from otel_budget._calls.scope import LINK, Link, LooseLink, here, scope_under, surroundings, watching
 from otel_budget._calls.state import state
-from otel_budget._util.faults import guard, log_once
-from otel_budget._util.patch import patch
+from otel_budget._calls.traces import is_traced
+from otel_budget._util.faults import log_once
+from otel_budget._util.patch import on_import, patch
 
 _POOL_METHODS = ("apply_async", "_map_async", "imap", "imap_unordered")
 
 
 def carry_into_threads() -> None:
-    patch(threading.Thread, "start", _start_thread)
-    patch(ThreadPoolExecutor, "submit", _submit)
-    patch(Future, "add_done_callback", _add_callback)
-    patch(BaseProcess, "start", _warn_of_process)
-    wrapt.register_post_import_hook(_patch_pool, "multiprocessing.pool")
-    wrapt.register_post_import_hook(_patch_process_pool, "concurrent.futures.process")
+    on_import("threading", _patch_thread)
+    on_import("concurrent.futures.thread", lambda module: patch(module.ThreadPoolExecutor, "submit", _submit))
+    on_import("concurrent.futures", lambda module: patch(module.Future, "add_done_callback", _add_callback))
+    on_import("concurrent.futures.process", lambda m: patch(m.ProcessPoolExecutor, "submit", _warn_of_process))
+    on_import("multiprocessing.process", lambda module: patch(module.BaseProcess, "start", _warn_of_process))
+    on_import("multiprocessing.pool", _patch_pool)
+    on_import("gevent", lambda module: module.Greenlet.add_spawn_callback(_carry_into_greenlet))
+    on_import("gevent.threadpool", lambda module: patch(module.ThreadPool, "spawn", _submit))
+    on_import("eventlet.greenthread", _patch_eventlet)
+    on_import("eventlet.tpool", lambda module: patch(module, "execute", _submit))
+
+
+def _patch_thread(module: Any) -> None:
+    """gevent puts a subclass in the place of `Thread`."""
+    patch(next(kind for kind in module.Thread.__mro__ if "start" in vars(kind)), "start", _start_thread)
 
 
 def _patch_pool(module: Any) -> None:
@@ -34,48 +42,74 @@ def _patch_pool(module: Any) -> None:
         patch(module.Pool, name, _submit_to_pool)
 
 
-def _patch_process_pool(module: Any) -> None:
-    patch(module.ProcessPoolExecutor, "submit", _warn_of_process)
+def _patch_eventlet(module: Any) -> None:
+    patch(module.GreenThread, "__init__", _make_green_thread)
+    patch(module, "_spawn_n", _spawn_bare_greenlet)
 
 
 def _link(kind: type[Link]) -> Link | None:
-    with guard("carrying a budget into a thread"):
-        if watching():
-            scope, span = surroundings()
-            if scope is not None or span.get_span_context().is_valid:
-                # A job that opens a span starts a new trace, and must still count against this one.
-                bound = kind is Link and scope is None and state.settings.limits.binds
-                return kind(scope_under(scope, span) if bound else scope, span)
+    if watching():
+        scope, span = surroundings()
+        if scope is not None or is_traced(span):
+            # A job that opens a span starts a new trace, and must still count against this one.
+            bound = kind is Link and scope is None and state.settings.limits.binds
+            return kind(scope_under(scope, span, current_request()) if bound else scope, span)
     return None
 
 
-def _run_linked(link: Link | None, job: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    token = LINK.set(link)
+def _run_linked(
+    link: Link | None, request: AppRequest | None, job: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    link_token, request_token = LINK.set(link), REQUEST.set(request)
     try:
         return job(*args, **kwargs)
     finally:
-        LINK.reset(token)
+        LINK.reset(link_token)
+        REQUEST.reset(request_token)
 
 
 def _start_thread(wrapped: Any, thread: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    link = None if thread.ident is not None or thread.name.startswith("otel-budget") else _link(LooseLink)
-    if link is not None:
+    if thread.ident is not None or thread.name.startswith("otel-budget"):
+        return wrapped(*args, **kwargs)
+    link, request = _link(LooseLink), current_request()
+    if link is not None or request is not None:
         own, run = vars(thread).get("run"), thread.run
 
-        def run_linked() -> None:
+        def run_linked(_thread: object) -> None:
             if own is None:  # break the cycle between the thread and this closure
-                del thread.run
+                vars(thread).pop("run", None)
             else:
                 thread.run = own
-            _run_linked(link, run)
+            _run_linked(link, request, run)
 
-        thread.run = run_linked
+        thread.run = MethodType(run_linked, thread)  # Sentry takes `run.__func__`, and calls it with the thread
     return wrapped(*args, **kwargs)
 
 
+def _carry_into_greenlet(greenlet: Any) -> None:
+    given: Context | None = greenlet.gr_context
+    if watching() and (given is None or LINK not in given):
+        greenlet.gr_context = context = Context() if given is None else given.copy()
+        context.run(LINK.set, _link(Link))
+        context.run(REQUEST.set, current_request())
+
+
+def _make_green_thread(wrapped: Any, greenlet: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    wrapped(*args, **kwargs)
+    _carry_into_greenlet(greenlet)
+
+
+def _spawn_bare_greenlet(wrapped: Any, _module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    timer, greenlet = wrapped(*args, **kwargs)
+    _carry_into_greenlet(greenlet)
+    return timer, greenlet
+
+
 def _submit(wrapped: Any, _pool: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if not args:
+        return wrapped(**kwargs)
     # A job with no link is wrapped too: its worker thread may have been started inside some other run.
-    return wrapped(partial(_run_linked, _link(Link), args[0]), *args[1:], **kwargs) if args else wrapped(**kwargs)
+    return wrapped(partial(_run_linked, _link(Link), current_request(), args[0]), *args[1:], **kwargs)
 
 
 def _add_callback(wrapped: Any, _future: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

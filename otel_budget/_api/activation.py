@@ -8,8 +8,10 @@ import threading
 import time
 
 from otel_budget._adapters.registry import hook_sdks, stop_hooking
+from otel_budget._adapters.servers.frameworks import hook_servers
 from otel_budget._adapters.threads import carry_into_threads
 from otel_budget._adapters.tracers.processor import JoinedProcessor
+from otel_budget._adapters.tracers.span_starts import watch_span_starts
 from otel_budget._calls import profiles, traces
 from otel_budget._calls.deferred import batches, jobs
 from otel_budget._calls.state import state
@@ -33,7 +35,8 @@ def activate() -> None:
         state.providers.tracer()
         state.providers.metrics()
         carry_into_threads()
-        traces.follow_unsampled_spans()
+        watch_span_starts()
+        hook_servers()
         hook_sdks()
         atexit.unregister(_at_exit)  # handlers run last to first, and ours must come before the providers' own
         atexit.register(_at_exit)

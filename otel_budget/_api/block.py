@@ -10,16 +10,24 @@ from types import FrameType, TracebackType
 from typing import Any, TypeVar, Unpack, cast
 
 from otel_budget._api.run import ContextTokens, Run
-from otel_budget._api.steps import Step, async_generator_driver, drive_coroutine, drive_generator
-from otel_budget._calls.scope import IN_GENERATORS, Link, surroundings
+from otel_budget._api.steps import Step, async_generator_driver, drive_coroutine, drive_generator, finish_with
+from otel_budget._calls.app_request import current_request
+from otel_budget._calls.scope import IN_GENERATORS, Link, current_link, surroundings
 from otel_budget._config import values
 from otel_budget._config.limits import LIMIT_CHECKS, LimitOptions, OtherLimitOptions
+from otel_budget._errors import ErrorAgent
 from otel_budget._util.background import garbage
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _GENERATORS = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
 _ENTERING = "__enter__", "__aenter__", "enter_context", "enter_async_context"
+_FRAMEWORK_THREADS = "anyio.", "trio."  # each job gets a copy of the request's context
+_POOL_THREADS = "concurrent.futures.", "otel_budget._adapters.threads"
+_CANNOT_BIND = (
+    "This run was entered in a worker thread, so it cannot limit the code that it was opened for."
+    " Enter it where that code runs. In FastAPI, make the dependency `async def`, or call instrument() first."
+)
 
 
 class RunBlock:
@@ -80,17 +88,18 @@ class RunBlock:
         return Run(self._name, self._limits, self._attributes, self._is_agent)
 
     def _enter(self, caller: FrameType | None) -> Run:
+        generators, entered_by = _generators_around(caller)
+        request = current_request() if entered_by.startswith(_FRAMEWORK_THREADS) else None
+        if request is None and entered_by.startswith(_FRAMEWORK_THREADS + _POOL_THREADS):
+            raise ErrorAgent(_CANNOT_BIND)
         run = self._open()
+        if request is not None:  # as for a plain `def` dependency in FastAPI, whose context ends with this job
+            request.handed_over[current_link()] = Link(*run._own_link.follow())
         outer_links = {}
-        # The block may also stand in a context manager of the app's, which a generator has entered.
-        while caller is not None and (caller.f_code.co_flags & _GENERATORS or caller.f_code.co_name in _ENTERING):
-            if caller.f_code.co_flags & _GENERATORS:
-                garbage.start()
-                outer_links[id(caller)] = IN_GENERATORS.get(id(caller))
-                IN_GENERATORS[id(caller)] = run._own_link
-                if caller.f_back is None or caller.f_back.f_code.co_name not in _ENTERING:
-                    break
-            caller = caller.f_back
+        for generator in generators:
+            garbage.start()
+            outer_links[generator] = IN_GENERATORS.get(generator)
+            IN_GENERATORS[generator] = run._own_link
         self._entered[run] = run._resume(), outer_links
         return run
 
@@ -106,8 +115,7 @@ class RunBlock:
                 return drive_generator(run, result)
             if inspect.isasyncgen(result):
                 return async_generator_driver(lambda: (run, result))()
-            run._close(None, result)
-            return result
+            return finish_with(run, result)
 
         return call
 
@@ -131,6 +139,21 @@ class RunBlock:
             return self._open(), generator
 
         return async_generator_driver(begin)
+
+
+def _generators_around(caller: FrameType | None) -> tuple[list[int], str]:
+    """The ids of the generator frames that a `with` block stands in, directly or through the app's context managers.
+
+    Also the name of the module whose code entered the block, if that is not a generator.
+    """
+    generators = []
+    while caller is not None and (caller.f_code.co_flags & _GENERATORS or caller.f_code.co_name in _ENTERING):
+        if caller.f_code.co_flags & _GENERATORS:
+            generators.append(id(caller))
+            if caller.f_back is None or caller.f_back.f_code.co_name not in _ENTERING:
+                return generators, ""
+        caller = caller.f_back
+    return generators, "" if caller is None else caller.f_globals.get("__name__") or ""
 
 
 def check_attributes(attributes: Mapping[str, Any] | None) -> dict[str, Any]:

@@ -1,76 +1,89 @@
-"""A run for each request of an ASGI app."""
+"""A run for each request of an ASGI or WSGI app."""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Awaitable, Callable, Mapping, MutableMapping
+from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
 from typing import Any, Unpack
 
-from opentelemetry.trace import INVALID_SPAN
-
-from otel_budget._api.block import RunBlock, check_attributes
-from otel_budget._calls.scope import LINK, Link, Scope, surroundings
+from otel_budget._adapters.servers.asgi import Message, Receive, Send, serve_asgi
+from otel_budget._adapters.servers.wsgi import serve_wsgi
+from otel_budget._api.block import check_attributes
+from otel_budget._api.run import Run
+from otel_budget._api.steps import Step
 from otel_budget._config import values
 from otel_budget._config.limits import LIMIT_CHECKS, LimitOptions
 
-Message = MutableMapping[str, Any]
-Receive = Callable[[], Awaitable[Message]]
-Send = Callable[[Message], Awaitable[None]]
 Attributes = Mapping[str, Any] | None
 
 
 class BudgetMiddleware:
-    """Gives each HTTP request and WebSocket connection its own run, which lasts until its body has been sent.
+    """Gives each HTTP request, and each WebSocket message, a run of its own. It wraps any ASGI or WSGI app.
 
-    `attributes` is a mapping, or a function (sync or async) from the ASGI scope to one.
+    The run lasts until a streamed body has been sent. In a run that is opened after the response, such as a background
+    task's, each limit that is set replaces the request's limit of that kind.
+
+    Args:
+        app: The ASGI or WSGI application.
+        name: The name of each run and of its span.
+        attributes: A mapping, or a function that makes one from the ASGI scope or the WSGI environ. Under ASGI the
+            function may be async. The attributes go on the spans, and choose the keys of quotas.
+        **limits: The limits of each run, as for `budget()`.
+
+    Raises:
+        ValueError: A setting has a bad name or value.
+
+    Example:
+        app.add_middleware(otel_budget.BudgetMiddleware, max_cost=0.50)  # Starlette or FastAPI
+        app.wsgi_app = otel_budget.BudgetMiddleware(app.wsgi_app, max_cost=0.50)  # Flask
     """
+
+    def __new__(cls, app: Any = None, *_args: Any, **_settings: Any) -> BudgetMiddleware:
+        # Servers tell ASGI from WSGI by whether `__call__` is a coroutine function, which is a property of the class.
+        return super().__new__(_WsgiMiddleware if cls is BudgetMiddleware and _is_wsgi(app) else cls)
 
     def __init__(
         self,
-        app: Callable[..., Awaitable[None]],
+        app: Callable[..., Any],
         *,
         name: str = "request",
         attributes: Attributes | Callable[[Any], Attributes | Awaitable[Attributes]] = None,
         **limits: Unpack[LimitOptions],
     ) -> None:
-        values.check_all(LIMIT_CHECKS, limits)
+        self._limits = values.check_all(LIMIT_CHECKS, limits)
         self.app = app
         self._name = values.text("name", name)
         self._attributes = attributes if callable(attributes) else check_attributes(attributes)
-        self._limits = limits
+        if isinstance(self, _WsgiMiddleware) and inspect.iscoroutinefunction(attributes):
+            raise values.wrong("attributes", "a mapping, or for a WSGI app a function that is not async", attributes)
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
-        if scope["type"] not in ("http", "websocket"):
-            await self.app(scope, receive, send)
-            return
-        attributes: Any = self._attributes(scope) if callable(self._attributes) else self._attributes
-        block = RunBlock(self._name, await attributes if inspect.isawaitable(attributes) else attributes, self._limits)
-        token = LINK.set(_outside_earlier_requests())
-        try:
-            with block as run:
-                await self._serve(run._scope, scope, receive, send)
-        finally:
-            LINK.reset(token)
+        attributes = self._attributes_of(scope) if scope["type"] in ("http", "websocket") else None
+        if inspect.isawaitable(attributes):
+            attributes = await attributes
+        await serve_asgi(self.app, scope, receive, send, partial(self._open_run, attributes))
 
-    async def _serve(self, request: Scope, scope: Message, receive: Receive, send: Send) -> None:
-        async def send_and_note(message: Message) -> None:
-            if message["type"] == "http.response.body" and not message.get("more_body"):
-                request.answered = True
-            await send(message)
+    def _attributes_of(self, request: Any) -> Any:
+        return self._attributes(request) if callable(self._attributes) else self._attributes
 
-        try:
-            await self.app(scope, receive, send_and_note)
-        finally:
-            request.answered = True
+    def _open_run(self, attributes: Attributes) -> Step:
+        return Step(Run(self._name, self._limits, check_attributes(attributes), of_request=True))
 
 
-def _outside_earlier_requests() -> Link | None:
-    """asyncio can start a connection's next request in the context of its last one, which may be another user's."""
-    scope, span = surroundings()
-    link = LINK.get()
-    while scope is not None:
-        if scope.answered:
-            link = Link(scope.parent, INVALID_SPAN)
-            link.stale_span = span if span.get_span_context().trace_id == scope.trace_id else None
-        scope = scope.parent
-    return link
+class _WsgiMiddleware(BudgetMiddleware):
+    """What `BudgetMiddleware` makes for a WSGI app."""
+
+    def __call__(self, environ: dict[str, Any], start_response: Any) -> Any:  # type: ignore[override]
+        return serve_wsgi(self.app, environ, start_response, partial(self._open_run, self._attributes_of(environ)))
+
+
+def _is_wsgi(app: Any) -> bool:
+    """A WSGI app is not async, and can be called with two arguments. An ASGI app needs three."""
+    if not callable(app) or inspect.iscoroutinefunction(app) or inspect.iscoroutinefunction(type(app).__call__):
+        return False
+    try:
+        inspect.signature(app).bind("environ", "start_response")
+    except (TypeError, ValueError):
+        return False
+    return True

@@ -6,6 +6,7 @@ import sys
 import weakref
 from collections.abc import Mapping
 from contextvars import Token
+from dataclasses import replace
 from typing import Any
 
 from opentelemetry import context as otel_context
@@ -14,11 +15,13 @@ from opentelemetry.trace import INVALID_SPAN, Span, StatusCode, get_current_span
 from otel_budget._adapters.registry import require_hooks
 from otel_budget._adapters.unwrap import wrapped_stop
 from otel_budget._api.activation import ensure_active
+from otel_budget._api.request_limits import budgets_above, one_for_each_limit
 from otel_budget._budgets.budget import Budget, remaining
 from otel_budget._budgets.decision import used_up
 from otel_budget._budgets.ledger import LOCK
 from otel_budget._budgets.refusals import limit_error
 from otel_budget._calls import accounting, traces
+from otel_budget._calls.app_request import AppRequest, current_request, owner_ids
 from otel_budget._calls.scope import LINK, Link, Listener, Scope, scope_under, surroundings
 from otel_budget._calls.span import add_run_attributes
 from otel_budget._calls.state import state
@@ -45,6 +48,7 @@ class Run:
         attributes: Mapping[str, Any],
         is_agent: bool = False,
         listener: Listener | None = None,
+        of_request: bool = False,
     ) -> None:
         ensure_active()
         runs, parent = surroundings()
@@ -59,13 +63,15 @@ class Run:
         span = budget.span = _start_span(name, is_agent, parent)
         if span.get_span_context().is_valid:
             traces.ensure_node(span, parent)
-        outer = scope_under(runs, span)
-        # With the SDK disabled there are no trace ids, so each outermost run stands for a trace.
-        above = (Budget("trace", None, outer.policy),) if outer.budgets[0] is state.untraced else outer.budgets
+        request = current_request()
+        self._is_root = runs is None and not traces.is_traced(parent)
+        outer = _scope_around(runs, span, request, self._is_root)
+        above = budgets_above(outer, budget.limits)
         above[0].has_runs = True
-        self._is_root = runs is None and not parent.get_span_context().is_valid
+        parts = one_for_each_limit(budget) if of_request else ()
+        _limited.update(parts)
         self._scope = Scope(
-            (*above, budget),
+            (*above, budget, *parts),
             budget.limits,
             outer.trace_id,
             self,
@@ -73,6 +79,9 @@ class Run:
             {**outer.attributes, **attributes},
             outer.listeners if listener is None else (*outer.listeners, listener),
             runs,
+            next(owner_ids),
+            None if request is None or request.answered else request,
+            (budget, *parts) if of_request else (),
         )
         self._handling = sys.exception()
         self._own_link = Link(self._scope, span, parent)
@@ -179,6 +188,18 @@ def current() -> Run | None:
     """The innermost run, or None outside any."""
     runs, _ = surroundings()
     return None if runs is None else runs.run
+
+
+def _scope_around(runs: Scope | None, span: Span, request: AppRequest | None, is_root: bool) -> Scope:
+    """An outermost run is part of the request that is being served. Elsewhere it starts a trace, with a new budget."""
+    if request is not None and request.outermost.ended:  # this may be a worker that the request happened to start
+        request = None
+    if is_root and request is not None and (trace_id := span.get_span_context().trace_id):
+        traces.share_budget(trace_id, request.budget)
+    outer = scope_under(runs, span, request)
+    if outer.budgets[0] is state.untraced:  # there are no trace ids, as when the SDK is disabled
+        return replace(outer, budgets=(Budget("trace", None, outer.policy),))
+    return outer
 
 
 def _start_span(name: str | None, is_agent: bool, parent: Span) -> Span:

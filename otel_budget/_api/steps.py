@@ -5,15 +5,21 @@ from __future__ import annotations
 from collections.abc import AsyncGenerator, Callable, Generator
 from typing import Any
 
+from otel_budget._adapters.servers.bodies import follow_view
 from otel_budget._api.run import Run
+from otel_budget._calls.scope import Link
 from otel_budget._util.background import garbage
 
 
 class Step:
-    """Makes the run current. An error ends it."""
+    """Makes the run current for as long as a `with` block lasts. An error in the block ends the run."""
 
     def __init__(self, run: Run) -> None:
         self._run = run
+
+    @property
+    def link(self) -> Link:
+        return self._run._own_link
 
     def __enter__(self) -> None:
         self._tokens = self._run._resume()
@@ -21,14 +27,29 @@ class Step:
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         self._run._pause(self._tokens)
         if error is not None:
+            self.finish(error)
+
+    def finish(self, error: BaseException | None = None) -> None:
+        if not self._run._scope.ended:
             self._run._close(error)
+
+    def report(self) -> None:
+        self._run._report(None)
+
+
+def finish_with(run: Run, result: Any) -> Any:
+    """End the run of a function that has returned, or leave that to the streamed body of the response that it made."""
+    if (streamed := follow_view(Step(run), result)) is not None:
+        garbage.start()
+        return streamed
+    run._close(None, result)
+    return result
 
 
 async def drive_coroutine(run: Run, coroutine: Any) -> Any:
     with Step(run):
         result = await coroutine
-    run._close(None, result)
-    return result
+    return finish_with(run, result)
 
 
 def drive_generator(run: Run, generator: Any) -> Generator[Any, Any, Any]:

@@ -8,21 +8,38 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Sequence
 from time import time_ns
+from typing import NamedTuple
 
 from opentelemetry.trace import INVALID_SPAN, Span
 
 from otel_budget._calls import traces
+from otel_budget._calls.scope import Scope, here
 from otel_budget._telemetry import names
 from otel_budget._usage import Charge, Tokens
 
 _LATE_SPAN = 5 * 10**9  # nanoseconds by which a span that names its reply may start after the call has ended
 
 
-class ChargedCall:
-    __slots__ = ("at", "charges", "priced", "reply_id", "tracers")
+class Origin(NamedTuple):
+    """Where a call was made."""
 
-    def __init__(self, tracer: str, reply_id: str | None, charges: Sequence[Charge], priced: bool) -> None:
-        self.at, self.reply_id, self.charges = time_ns(), reply_id, charges
+    owner: int  # as in `Scope`
+    trace_id: int  # 0 if no trace was current
+
+    def may_be(self, other: Origin) -> bool:
+        """One report of a call may have a trace where the other has none: a tracer's own span can be the root."""
+        return self.owner == other.owner and (self.trace_id == other.trace_id or not (self.trace_id and other.trace_id))
+
+
+class ChargedCall:
+    """A call that has been charged, and the tracers that have reported it."""
+
+    __slots__ = ("at", "charges", "origin", "priced", "reply_id", "tracers")
+
+    def __init__(
+        self, tracer: str, origin: Origin, reply_id: str | None, charges: Sequence[Charge], priced: bool
+    ) -> None:
+        self.at, self.origin, self.reply_id, self.charges = time_ns(), origin, reply_id, charges
         self.tracers: tuple[str, ...] = (tracer,)  # each reports a call once
         self.priced = priced  # some span shows the cost
 
@@ -30,22 +47,31 @@ class ChargedCall:
 _latest: deque[ChargedCall] = deque(maxlen=1_000)
 
 
-def note_hooked(parent: Span, own: Span, reply_id: str | None, charges: Sequence[Charge]) -> ChargedCall:
-    """A hook has charged a call. `own` is its span, and `parent` the one that was current."""
-    charged_call = ChargedCall(names.SCOPE, reply_id, charges, own is not INVALID_SPAN)
+def note_hooked(
+    parent: Span, own: Span, reply_id: str | None, charges: Sequence[Charge], scope: Scope | None = None
+) -> ChargedCall:
+    """A hook has charged a call. `own` is its span, and `parent` and `scope` are those in which it was made."""
+    scope = scope or here()[0]
+    origin = Origin(scope.owner, scope.trace_id)
+    charged_call = ChargedCall(names.SCOPE, origin, reply_id, charges, own is not INVALID_SPAN)
     _latest.append(charged_call)
     if not charged_call.priced and (node := traces.node_of(parent)) is not None and traces.is_model_call(parent):
         node.charged_calls += (charged_call,)
     return charged_call
 
 
-def note_traced(tracer: str, reply_id: str | None, charge: Charge) -> None:
-    _latest.append(ChargedCall(tracer, reply_id, (charge,), True))
+def note_traced(tracer: str, origin: Origin, reply_id: str | None, charge: Charge) -> None:
+    _latest.append(ChargedCall(tracer, origin, reply_id, (charge,), True))
 
 
-def recognise(tracer: str, reply_id: str | None, tokens: Tokens | None, since: int) -> ChargedCall | None:
-    """Among the calls that only others have reported: the one with this reply id, or else the first with these
-    counts that ended after `since`."""
+def recognise(
+    tracer: str, origin: Origin, reply_id: str | None, tokens: Tokens | None, since: int
+) -> ChargedCall | None:
+    """The charged call that this tracer's span is a second report of, if any.
+
+    That is the one with this reply id, or else the first from the same run with these counts that ended after `since`.
+    Ids that differ prove nothing, as some frameworks make up their own.
+    """
     found = None
     for charged_call in reversed(tuple(_latest)):
         if charged_call.at < since - (_LATE_SPAN if reply_id else 0):
@@ -57,7 +83,7 @@ def recognise(tracer: str, reply_id: str | None, tokens: Tokens | None, since: i
             break
         if tokens is not None and charged_call.at >= since and charged_call.charges:
             counted = charged_call.charges[0].tokens
-            if counted.input == tokens.input and counted.output == tokens.output:
+            if counted.input == tokens.input and counted.output == tokens.output and charged_call.origin.may_be(origin):
                 found = charged_call
     if found is not None:
         found.tracers += (tracer,)

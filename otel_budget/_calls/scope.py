@@ -14,15 +14,19 @@ from opentelemetry.trace import INVALID_SPAN, Span, get_current_span
 
 from otel_budget._budgets.budget import Budget
 from otel_budget._calls import traces
+from otel_budget._calls.app_request import AppRequest, current_request
 from otel_budget._calls.state import state
 from otel_budget._config.limits import Limits
 from otel_budget._usage import Charge
+from otel_budget._util.greenlets import inherited
 
 Listener = Callable[[Sequence[Charge], Sequence[str], int], None]  # the charges, the tools asked for, the turns
 
 
 @dataclass(slots=True, eq=False)
 class Scope:
+    """What a call counts against: the budgets of its trace and runs, with the runs' names and attributes."""
+
     budgets: tuple[Budget, ...]  # outermost first; the process's and the quotas are not among them
     policy: Limits  # how to act near a limit, and the default maximum
     trace_id: int = 0
@@ -31,18 +35,21 @@ class Scope:
     attributes: Mapping[str, Any] = field(default_factory=dict)
     listeners: tuple[Listener, ...] = ()
     parent: Scope | None = None
+    owner: int = 0  # identifies the innermost run, or else the app's request
+    request: AppRequest | None = None  # the one in which the run was opened, unless it had been answered by then
+    request_budgets: tuple[Budget, ...] = ()  # on a run of BudgetMiddleware's: its budget, then one for each limit
     ended: bool = False
-    answered: bool = False  # it is a request's, whose response has been sent
 
 
 class Link:
     """The enclosing runs, and the span to use where OpenTelemetry's own context has none."""
 
-    __slots__ = ("_outer_span", "_scope", "_span", "stale_span")
+    __slots__ = ("_outer_span", "_scope", "_span", "connection", "stale_span")
 
     def __init__(self, scope: Scope | None, span: Span, outer_span: Span = INVALID_SPAN) -> None:
         self._scope, self._span, self._outer_span = scope, span, outer_span
         self.stale_span: Span | None = None  # may still be current, but is not to be followed
+        self.connection: object = None  # the WebSocket, if the run is that of one of its messages
 
     def follow(self) -> tuple[Scope | None, Span]:
         return self._scope, self._span
@@ -67,7 +74,7 @@ class LooseLink(Link):
         while scope is not None and scope.ended:
             scope, span = scope.parent, None
         if span is None or getattr(span, "end_time", None) is not None:
-            span = scope.budgets[-1].span if scope is not None else None
+            span = scope.run._budget.span if scope is not None and scope.run else None
         return scope, span or INVALID_SPAN
 
 
@@ -83,12 +90,20 @@ _untraced: Scope | None = None
 
 def watching() -> bool:
     """Whether calls made here are ours to count."""
-    return state.instrumented or bool(state.guards) or LINK.get() is not None or bool(IN_GENERATORS)
+    return state.instrumented or bool(state.guards) or current_link() is not None or bool(IN_GENERATORS)
+
+
+def current_link() -> Link | None:
+    link, request = inherited(LINK), current_request()
+    if request is not None:
+        while link in request.handed_over:
+            link = request.handed_over[link]
+    return link
 
 
 def surroundings() -> tuple[Scope | None, Span]:
     """The enclosing runs, if any, and the parent for a new span."""
-    span, link = get_current_span(), LINK.get()
+    span, link = get_current_span(), current_link()
     if IN_GENERATORS and (lost := _lost_link(link)) is not None:
         return lost.follow()
     if link is None and state.ambient is None:
@@ -98,12 +113,12 @@ def surroundings() -> tuple[Scope | None, Span]:
     scope, carried = (link or state.ambient).follow()
     if scope is None and state.ambient is not None:
         scope, test_span = state.ambient.follow()
-        carried = carried if carried.get_span_context().is_valid else test_span
-    return scope, span if span.get_span_context().is_valid else carried
+        carried = carried if traces.is_traced(carried) else test_span
+    return scope, span if traces.is_traced(span) else carried
 
 
 def _lost_link(link: Link | None) -> Link | None:
-    """That of the innermost generator on the stack, unless the context is inside its run as well."""
+    """The link of the innermost generator on the stack that is in a run, unless the context is in that run too."""
     frame: FrameType | None = sys._getframe()
     while frame is not None and (found := IN_GENERATORS.get(id(frame))) is None:
         frame = frame.f_back
@@ -115,14 +130,15 @@ def _lost_link(link: Link | None) -> Link | None:
     return found if scope is None else None
 
 
-def scope_under(runs: Scope | None, span: Span) -> Scope:
-    """The runs' budgets, and that of the span's trace."""
+def scope_under(runs: Scope | None, span: Span, request: AppRequest | None) -> Scope:
+    """The runs' budgets, and that of the span's trace. With no trace it is the request's, or else the program's."""
     trace_id = span.get_span_context().trace_id
     if runs is not None and trace_id in (runs.trace_id, 0):
         return runs
-    trace = traces.budget_of(span, trace_id) if trace_id else None
+    trace = traces.budget_of(span, trace_id)
     if runs is None:
-        return Scope((trace or state.untraced,), state.settings.limits, trace_id if trace else 0)
+        budget = trace or (request.budget if request else state.untraced)
+        return Scope((budget,), state.settings.limits, trace_id if trace else 0, owner=request.id if request else 0)
     if trace is None:
         return runs
     if trace in runs.budgets:
@@ -131,10 +147,11 @@ def scope_under(runs: Scope | None, span: Span) -> Scope:
 
 
 def here() -> tuple[Scope, Span]:
+    """The scope of a call that is made here, and the parent for its span."""
     global _untraced
-    runs, span = surroundings()
-    if runs is not None or span is not INVALID_SPAN:
-        return scope_under(runs, span), span
+    (runs, span), request = surroundings(), current_request()
+    if runs is not None or span is not INVALID_SPAN or request is not None:
+        return scope_under(runs, span, request), span
     if _untraced is None or _untraced.budgets[0] is not state.untraced or _untraced.policy is not state.settings.limits:
-        _untraced = scope_under(None, span)
+        _untraced = scope_under(None, span, None)
     return _untraced, span

@@ -10,8 +10,7 @@ from contextvars import ContextVar
 from functools import lru_cache
 from typing import Any
 
-from opentelemetry.sdk.trace import Tracer
-from opentelemetry.trace import NonRecordingSpan, Span, get_current_span
+from opentelemetry.trace import INVALID_SPAN_CONTEXT, NonRecordingSpan, Span
 
 from otel_budget._budgets.budget import Budget
 from otel_budget._budgets.ledger import LOCK
@@ -20,8 +19,6 @@ from otel_budget._config.limits import Limits
 from otel_budget._prices.price_list import PriceList
 from otel_budget._telemetry import names
 from otel_budget._util.background import after_fork
-from otel_budget._util.faults import guard
-from otel_budget._util.patch import patch
 from otel_budget._util.recent import Recent
 
 _NODE = "_otel_budget_node"
@@ -33,7 +30,7 @@ _SDK_TRACERS = re.compile(
 
 
 class Node:
-    """Kept on a span object, so that it lives as long as the span or any of its descendants."""
+    """What we know of one span. It is kept on the span object, and lives as long as that or any descendant does."""
 
     counted = False  # this span's usage, or a descendant's, has been charged
     within_call = False  # it started while a hook was sending a request
@@ -43,6 +40,8 @@ class Node:
     lone = False  # an unsampled model call with no parent
     limits: Limits | None = None  # those of a BudgetSpanProcessor
     link: Any = None  # the runs that the span started in
+    request: Any = None  # the app's request that it started in
+    started_in_trace = 0  # the id of the trace that was current then, which need not be its own
     prices: PriceList | None = None
     ended = False
     budget: Budget | None = None
@@ -66,10 +65,20 @@ _OUR_CALL.within_call = _OUR_CALL.counted = True
 
 
 class TraceBudget(Budget):
+    """The budget of a trace, or of a request that stands in for one. It has the limits of `instrument()`."""
+
     own_limits: Limits | None = None
 
     def take_limits(self) -> None:
         self.limits = state.settings.limits.tightened(self.own_limits) if self.own_limits else state.settings.limits
+
+
+class DisabledSpan(NonRecordingSpan):
+    """A top-level span while the SDK is disabled. It has no trace id, so it carries its budget itself."""
+
+    def __init__(self) -> None:
+        super().__init__(INVALID_SPAN_CONTEXT)
+        self.budget = TraceBudget("trace", None, state.settings.limits)
 
 
 # A budget lives while a span of its trace does, while it is among the latest, or while it is the last that some
@@ -100,7 +109,7 @@ def mark_as_our_call(span: Span) -> None:
 
 def is_model_call(span: Any) -> bool:
     attributes = getattr(span, "attributes", None)
-    return attributes is not None and _describes_model_call(attributes, tracer_name(span))
+    return attributes is not None and describes_model_call(attributes, tracer_name(span))
 
 
 def tracer_name(span: Any) -> str:
@@ -114,22 +123,33 @@ def traced_sdk(tracer: str) -> str | None:
     return found and found[1]
 
 
-def follow_unsampled_spans() -> None:
-    """No processor sees these, and they keep neither parent nor attributes, which tell a trace from a lone call."""
-    patch(Tracer, "start_span", _start_span)
+def is_traced(span: Span) -> bool:
+    return span.get_span_context().is_valid or type(span) is DisabledSpan
+
+
+def share_budget(trace_id: int, budget: TraceBudget) -> None:
+    """Make a trace that has just begun count against this budget, in place of a fresh one."""
+    _budgets[trace_id] = budget
+    _latest.put(trace_id, budget)
+
+
+def budget_by_id(trace_id: int) -> TraceBudget:
+    fresh = TraceBudget("trace", None, state.settings.limits)
+    with LOCK:
+        return _budgets.setdefault(trace_id, fresh)
 
 
 def budget_of(span: Span, trace_id: int) -> Budget | None:
-    """None when the span only wraps one model call: else every call would get a fresh budget."""
+    """None outside any trace, and when the span only wraps one model call: else each call would get a fresh budget."""
+    if not trace_id:
+        return span.budget if type(span) is DisabledSpan else None
     node = ensure_node(span)
     root = node.root or node
     budget = _budgets.get(trace_id)
     if budget is None:
         if root is _OUR_CALL or root.lone or _is_lone_model_call(root.span and root.span()):
             return None
-        fresh = TraceBudget("trace", None, state.settings.limits)
-        with LOCK:
-            budget = _budgets.setdefault(trace_id, fresh)
+        budget = budget_by_id(trace_id)
     if node.limits is not budget.own_limits and node.limits is not None:
         budget.own_limits = node.limits
         budget.take_limits()
@@ -171,26 +191,13 @@ def _is_lone_model_call(span: Any) -> bool:
     return getattr(span, "parent", None) is None and is_model_call(span)
 
 
-def _describes_model_call(attributes: Mapping[str, Any], tracer: str) -> bool:
+def describes_model_call(attributes: Mapping[str, Any], tracer: str) -> bool:
     return (
         attributes.get(names.OPERATION) in _MODEL_CALLS
         or attributes.get("openinference.span.kind") in ("LLM", "EMBEDDING")
         or "llm.request.type" in attributes
         or (names.OPERATION not in attributes and traced_sdk(tracer) is not None)
     )
-
-
-def _start_span(wrapped: Any, tracer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    span = wrapped(*args, **kwargs)
-    if type(span) is NonRecordingSpan:
-        with guard("following an unsampled span"):
-            given = dict(zip(("name", "context", "kind", "attributes"), args, strict=False), **kwargs)
-            parent = get_current_span(given.get("context"))
-            if span is not parent and span.get_span_context().is_valid:
-                node = ensure_node(span, parent)
-                if not parent.get_span_context().is_valid:
-                    node.lone = _describes_model_call(given.get("attributes") or {}, tracer._instrumentation_scope.name)
-    return span
 
 
 def _mark_inherited() -> None:

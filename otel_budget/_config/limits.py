@@ -34,7 +34,7 @@ class OtherLimitOptions(TypedDict, total=False):
     on_limit: Literal["raise", "warn"]
     thresholds: Sequence[float] | float
     on_threshold: Callable[[Threshold], object] | None
-    fallback: Mapping[str, str]
+    fallback: Mapping[str, str] | None
 
 
 class LimitOptions(OtherLimitOptions, total=False):
@@ -120,6 +120,6 @@ _INHERITED: dict[str, values.Check[Any]] = {
     "on_limit": values.one_of("raise", "warn"),
     "thresholds": lambda name, value: tuple(sorted(set(values.several(_fraction)(name, value)))),
     "on_threshold": values.optional(values.function),
-    "fallback": _fallback,
+    "fallback": values.or_empty(_fallback, {}),
 }
 LIMIT_CHECKS = CEILINGS | _INHERITED

@@ -28,16 +28,16 @@ class Options(LimitOptions, total=False):
     max_process_cost: float | None
     max_wait: float
     edit_requests: bool
-    prices: Mapping[str, PriceOption]
+    prices: Mapping[str, PriceOption] | None
     refresh_prices: bool
-    quotas: Sequence[Quota]
+    quotas: Sequence[Quota] | None
     store: str | None
     on_store_error: Literal["raise", "allow"]
     service_name: str | None
     trace_dir: str | os.PathLike[str] | None
     call_spans: bool
-    metric_attributes: Sequence[str]
-    skip_sdks: Sequence[str]
+    metric_attributes: Sequence[str] | None
+    skip_sdks: Sequence[str] | None
     tracer_provider: TracerProvider | None
     meter_provider: MeterProvider | None
 
@@ -85,16 +85,16 @@ _CHECKS: dict[str, values.Check[Any]] = {
     "max_process_cost": values.optional(values.money),
     "max_wait": values.number,
     "edit_requests": values.flag,
-    "prices": check_prices,
+    "prices": values.or_empty(check_prices, {}),
     "refresh_prices": values.flag,
-    "quotas": values.several(check_quota),
+    "quotas": values.or_empty(values.several(check_quota), ()),
     "store": values.optional(_store),
     "on_store_error": values.one_of("raise", "allow"),
     "service_name": values.optional(values.text),
     "trace_dir": values.optional(values.path),
     "call_spans": values.flag,
-    "metric_attributes": values.several(values.text),
-    "skip_sdks": values.several(values.text),
+    "metric_attributes": values.or_empty(values.several(values.text), ()),
+    "skip_sdks": values.or_empty(values.several(values.text), ()),
     "tracer_provider": _provider("get_tracer"),
     "meter_provider": _provider("get_meter"),
 }

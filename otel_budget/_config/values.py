@@ -106,6 +106,11 @@ def optional(check: Check[T]) -> Check[T | None]:
     return lambda name, value: None if value is None else check(name, value)
 
 
+def or_empty(check: Check[T], empty: object) -> Check[T]:
+    """For a list or a table, where None means that there is nothing in it."""
+    return lambda name, value: check(name, empty if value is None else value)
+
+
 def several(check: Check[T]) -> Check[tuple[T, ...]]:
     """A list, or one value alone."""
     return lambda name, value: tuple(

@@ -5,19 +5,26 @@ from __future__ import annotations
 import gc
 import os
 import threading
+from collections import deque
 from collections.abc import Callable
-from queue import SimpleQueue
+from contextlib import suppress
 
 from otel_budget._util.faults import report_fault
 
 
 class Worker:
-    """A daemon thread that runs jobs in order. It is started early: finalizers and exit handlers cannot start one."""
+    """A daemon thread that runs jobs in order. It is started early: finalizers and exit handlers cannot start one.
+
+    gevent and eventlet may turn threads into greenlets at any time. So the locks are made when the thread is, and are
+    of its kind. A `SimpleQueue` would block every greenlet, and a `Queue` is not safe in a finalizer.
+    """
 
     def __init__(self, name: str) -> None:
         self._name = name
-        self._jobs: SimpleQueue[tuple[Callable[[], object], threading.Lock]] = SimpleQueue()
+        self._jobs: deque[tuple[Callable[[], object], threading.Lock]] = deque()
         self._thread: threading.Thread | None = None
+        self._new_lock = threading.Lock
+        self._idle = self._new_lock()  # released when there may be jobs
         after_fork(self._replace_thread)
 
     @property
@@ -26,6 +33,8 @@ class Worker:
 
     def start(self) -> None:
         if self._thread is None:
+            self._new_lock = threading.Lock
+            self._idle = self._new_lock()
             thread = self._thread = threading.Thread(target=self._work, name=f"otel-budget-{self._name}", daemon=True)
             try:
                 thread.start()
@@ -34,14 +43,20 @@ class Worker:
 
     def submit(self, job: Callable[[], object]) -> threading.Lock:
         """Queue a job. The lock can be acquired once it has ended."""
-        done = threading.Lock()
+        done = self._new_lock()
         done.acquire()
-        self._jobs.put((job, done))
+        self._jobs.append((job, done))
+        with suppress(RuntimeError):  # it is awake already
+            self._idle.release()
         return done
 
     def _work(self) -> None:
         while True:
-            job, done = self._jobs.get()
+            try:
+                job, done = self._jobs.popleft()
+            except IndexError:
+                self._idle.acquire()
+                continue
             try:
                 job()
             except Exception as fault:
@@ -51,7 +66,7 @@ class Worker:
                 done.release()
 
     def _replace_thread(self) -> None:
-        self._jobs = SimpleQueue()
+        self._jobs = deque()
         if self._thread is not None:
             self._thread = None
             self.start()

@@ -3,21 +3,27 @@
 from __future__ import annotations
 
 import inspect
+import logging
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import wrapt
 
+from otel_budget._util.faults import log_once
+
 Args = tuple[Any, ...]
 Wrapper = Callable[[Any, Any, Args, dict[str, Any]], Any]
 
 _patches: dict[tuple[Any, str], tuple[Any, Any]] = {}  # by owner and name: our wrapper, and what it replaced
+_awaited: dict[str, Callable[[Any], object]] = {}  # by module name: what to do when it is imported
+_registered: set[str] = set()  # the modules for which wrapt holds a hook of ours
 
 
 def patch(owner: Any, name: str, wrapper: Wrapper) -> None:
     """Wrap a method or a module's function, once. Raises `AttributeError` if it is not there."""
-    if (owner, name) in _patches:
+    # Another package that takes its own patch off may take ours with it.
+    if (owner, name) in _patches and vars(owner).get(name) is not _patches[owner, name][1]:
         return
     if name not in vars(owner):
         raise AttributeError(f"{getattr(owner, '__name__', owner)}.{name} is not where it used to be")
@@ -29,6 +35,27 @@ def patch(owner: Any, name: str, wrapper: Wrapper) -> None:
         copied = copy is not None and inspect.unwrap(copy) is inspect.unwrap(original)
         if copied and (subclass, name) not in _patches and not _contains(copy, wrapper):
             _replace(subclass, name, wrapper)
+
+
+def on_import(module: str, install: Callable[[Any], object]) -> None:
+    """Call `install` with the module, now or once the app imports it, unless `unpatch_all()` comes first.
+
+    A failure is logged, and never breaks the import. So this is not for a hook without which calls go uncounted.
+    """
+    _awaited[module] = install
+    if module not in _registered:
+        _registered.add(module)
+        wrapt.register_post_import_hook(partial(_imported, module), module)
+
+
+def _imported(name: str, module: Any) -> None:
+    _registered.discard(name)
+    if (install := _awaited.pop(name, None)) is not None:
+        try:
+            install(module)
+        except Exception as error:
+            message = "Budgets do not follow the work into %s, which could not be hooked (%r). Upgrade otel-budget."
+            log_once(("hook", name), message, name, error, level=logging.ERROR)
 
 
 def for_both(wrapper: Callable[..., Any]) -> tuple[Wrapper, Wrapper]:
@@ -43,6 +70,7 @@ def without_our_wrapper(method: Any) -> Any:
 
 def unpatch_all() -> None:
     """A wrapper that someone else has wrapped since stays where it is, and passes calls through."""
+    _awaited.clear()
     for (owner, name), (ours, original) in list(_patches.items()):
         if vars(owner).get(name) is ours:
             setattr(owner, name, original)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import asyncio
+import threading
 from collections.abc import Callable, Coroutine
-from threading import get_ident
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -23,9 +23,9 @@ running_loop: Callable[[], asyncio.AbstractEventLoop | None] = asyncio._get_runn
 
 
 def current_worker() -> int:
-    """Identifies the running task, or else the thread."""
+    """Identifies the running task, or else the thread, which is a greenlet once gevent or eventlet has patched it."""
     loop = running_loop()
-    return get_ident() if loop is None else id(asyncio.current_task(loop))
+    return threading.get_ident() if loop is None else id(asyncio.current_task(loop))
 
 
 def drive(steps: Coroutine[Any, Any, Any], is_async: bool) -> Any:

@@ -14,9 +14,10 @@ from otel_budget._adapters.tracers.spans import ForeignCall, has_usage, read_for
 from otel_budget._budgets.decision import used_up
 from otel_budget._budgets.refusals import limit_error
 from otel_budget._calls import accounting, charged_calls, traces
+from otel_budget._calls.app_request import current_request
 from otel_budget._calls.call import ACTIVE
 from otel_budget._calls.pricing import charge_for
-from otel_budget._calls.scope import LINK, Scope, scope_under, watching
+from otel_budget._calls.scope import Scope, current_link, scope_under, watching
 from otel_budget._calls.state import state
 from otel_budget._config.limits import LIMIT_CHECKS, LimitOptions, Limits
 from otel_budget._config.prices import PriceOption, check_prices
@@ -46,7 +47,8 @@ class BudgetSpanProcessor(SpanProcessor):
         with guard("following a span"):
             if not _is_ours(span) and self._is_on():
                 node = traces.ensure_node(span, get_current_span(parent_context))
-                node.link, node.hooked = LINK.get() or state.ambient, watching()
+                node.link, node.hooked = current_link() or state.ambient, watching()
+                node.request, node.started_in_trace = current_request(), get_current_span().get_span_context().trace_id
                 if (call := ACTIVE.get()) is not None:
                     node.call, node.within_call = call, True
                 if self._limits is not None and node.limits is not self._limits:
@@ -95,8 +97,9 @@ def _account_for(span: Span, node: traces.Node) -> None:
         return
     tracer, call = traces.tracer_name(span), read_foreign_span(attributes)
     known = node.charged_calls or _charged_call_around(node)
-    if not known and (same := charged_calls.recognise(tracer, call.response_id, call.tokens, span.start_time or 0)):
-        known = (same,)
+    if not known:
+        same = charged_calls.recognise(tracer, _origin(node), call.response_id, call.tokens, span.start_time or 0)
+        known = () if same is None else (same,)
     sdk = traces.traced_sdk(tracer)
     if known or counted or (node.hooked and sdk is not None and outcomes.get(sdk, "") is None):
         node.mark_counted()
@@ -104,6 +107,17 @@ def _account_for(span: Span, node: traces.Node) -> None:
     elif call.tokens is not None or (sdk is not None and call.answered):
         node.mark_counted()
         _charge(span, node, call)
+
+
+def _runs_around(node: traces.Node) -> Scope | None:
+    runs: Scope | None = node.link.follow()[0] if node.link else None
+    return runs
+
+
+def _origin(node: traces.Node) -> charged_calls.Origin:
+    runs = _runs_around(node)
+    owner = runs.owner if runs else node.request.id if node.request else 0
+    return charged_calls.Origin(owner, node.started_in_trace)
 
 
 def _charged_call_around(node: traces.Node) -> tuple[charged_calls.ChargedCall, ...]:
@@ -123,7 +137,7 @@ def _show_cost(span: Span, known: Sequence[charged_calls.ChargedCall], with_usag
 
 def _charge(span: Span, node: traces.Node, call: ForeignCall) -> None:
     state.ensure_configured()
-    scope = scope_under(node.link.follow()[0] if node.link else None, span)
+    scope = scope_under(_runs_around(node), span, node.request)
     if node.limits is not None and scope.budgets[0] is state.untraced:
         state.untraced.limits = state.settings.limits.tightened(node.limits)
     reservations = accounting.reservations_for(scope)
@@ -135,7 +149,7 @@ def _charge(span: Span, node: traces.Node, call: ForeignCall) -> None:
         message = "A span from %s has no usage, so it is charged a guess. Ask streams for usage, or use instrument()."
         log_once("no usage", message, traces.tracer_name(span))
     charge = charge_for(call.model, tokens, rates, call.cost, estimated=estimated, cost_limited=limited)
-    charged_calls.note_traced(traces.tracer_name(span), call.response_id, charge)
+    charged_calls.note_traced(traces.tracer_name(span), _origin(node), call.response_id, charge)
     span.set_attributes(cost_attributes([charge]))
     for reservation in reservations:
         if reservation.missing is not None:

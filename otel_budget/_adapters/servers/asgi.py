@@ -1,0 +1,62 @@
+"""Serves one ASGI request, or one WebSocket connection, inside its own budget."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, MutableMapping
+from typing import Any
+
+from otel_budget._adapters.servers.request import start_request
+from otel_budget._adapters.servers.websocket import Messages, RequestRun
+
+Message = MutableMapping[str, Any]
+Receive = Callable[[], Awaitable[Message]]
+Send = Callable[[Message], Awaitable[None]]
+
+_LAST_PARTS = "http.response.body", "http.response.pathsend", "http.response.zerocopysend"
+
+
+async def serve_asgi(
+    app: Callable[..., Awaitable[None]],
+    scope: Message,
+    receive: Receive,
+    send: Send,
+    open_run: Callable[[], RequestRun] | None = None,
+) -> None:
+    if scope["type"] == "http":
+        await _serve_http(app, scope, receive, send, open_run)
+    elif scope["type"] == "websocket":
+        messages = Messages(start_request(scope.get("path", "")), open_run)
+
+        async def receive_and_note() -> Message:
+            message = await receive()
+            if message["type"] == "websocket.receive":
+                messages.received()
+            return message
+
+        await messages.serve(lambda: app(scope, receive_and_note, send))
+    else:
+        await app(scope, receive, send)
+
+
+async def _serve_http(
+    app: Callable[..., Awaitable[None]],
+    scope: Message,
+    receive: Receive,
+    send: Send,
+    open_run: Callable[[], RequestRun] | None,
+) -> None:
+    lengths = (value.decode("latin-1") for name, value in scope.get("headers", ()) if name == b"content-length")
+    serving = start_request(scope.get("path", ""), next(lengths, None))
+
+    async def send_and_note(message: Message) -> None:
+        if message["type"] in _LAST_PARTS and not message.get("more_body"):
+            serving.request.answered = True
+        await send(message)
+
+    if open_run is not None:
+        with serving:
+            run = open_run()
+        serving.run = run
+    with serving:
+        await app(scope, receive, send_and_note)
+    serving.finish()

@@ -1,0 +1,113 @@
+"""Hooks each web framework and task runner when the app imports it, so that each request has its own budget."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from otel_budget._adapters.servers.asgi import serve_asgi
+from otel_budget._adapters.servers.bodies import follow_body
+from otel_budget._adapters.servers.request import Serving, start_request
+from otel_budget._adapters.servers.websocket import Messages
+from otel_budget._adapters.servers.wsgi import serve_wsgi
+from otel_budget._calls.app_request import current_request
+from otel_budget._calls.state import state
+from otel_budget._util.patch import Args, for_both, on_import, patch
+from otel_budget._util.sync import drive
+
+_celery_tasks: dict[int, Serving] = {}  # by the id of Celery's own object for the request
+
+
+def hook_servers() -> None:
+    on_import("flask.app", lambda module: patch(module.Flask, "__call__", _flask))
+    on_import("django.core.handlers.base", _hook_django)
+    on_import("starlette.applications", lambda module: patch(module.Starlette, "__call__", _starlette))
+    on_import("fastapi.applications", lambda module: patch(module.FastAPI, "__call__", _starlette))
+    on_import("aiohttp.web_protocol", lambda module: patch(module.RequestHandler, "_handle_request", _aiohttp))
+    on_import("aiohttp.web_ws", lambda module: patch(module.WebSocketResponse, "receive", _aiohttp_message))
+    on_import("celery.signals", _hook_celery)
+    on_import("streamlit.runtime.scriptrunner.script_runner", _hook_function("exec_func_with_error_handling"))
+    on_import("awslambdaric.bootstrap", _hook_function("handle_event_request"))
+
+
+def _flask(wrapped: Any, _app: Any, args: Args, kwargs: dict[str, Any]) -> Any:
+    return serve_wsgi(wrapped, *args, **kwargs) if state.instrumented else wrapped(*args, **kwargs)
+
+
+def _starlette(wrapped: Any, _app: Any, args: Args, kwargs: dict[str, Any]) -> Any:
+    return serve_asgi(wrapped, *args, **kwargs) if state.instrumented else wrapped(*args, **kwargs)
+
+
+def _hook_django(module: Any) -> None:
+    """WSGI, ASGI and the test clients all come through these two."""
+    patch(module.BaseHandler, "get_response", _django)
+    patch(module.BaseHandler, "get_response_async", _django_async)
+
+
+def _get_response(is_async: bool, wrapped: Any, _handler: Any, args: Args, kwargs: dict[str, Any]) -> Any:
+    async def serve(request: Any) -> Any:
+        serving = start_request(request.path, request.META.get("CONTENT_LENGTH") or None)
+        with serving:
+            response = await wrapped(request) if is_async else wrapped(request)
+        if not follow_body(serving, response):
+            serving.finish()
+        return response
+
+    return drive(serve(*args, **kwargs), is_async) if state.instrumented else wrapped(*args, **kwargs)
+
+
+_django, _django_async = for_both(_get_response)
+
+
+async def _aiohttp(wrapped: Any, _handler: Any, args: Args, kwargs: dict[str, Any]) -> Any:
+    if not state.instrumented:
+        return await wrapped(*args, **kwargs)
+    request = args[0]
+    serving = start_request(request.path, request.headers.get("Content-Length"))
+    if "Upgrade" in request.headers:
+        return await Messages(serving).serve(partial(wrapped, *args, **kwargs))
+    with serving:
+        result = await wrapped(*args, **kwargs)
+    serving.finish()
+    return result
+
+
+async def _aiohttp_message(wrapped: Any, _socket: Any, args: Args, kwargs: dict[str, Any]) -> Any:
+    message = await wrapped(*args, **kwargs)
+    request = current_request()
+    if request is not None and request.messages is not None and message.type.name in ("TEXT", "BINARY"):
+        request.messages.received()
+    return message
+
+
+def _hook_celery(signals: Any) -> None:
+    signals.task_prerun.connect(_before_task)
+    signals.task_postrun.connect(_after_task)
+
+
+def _before_task(task: Any, **_details: Any) -> None:
+    if state.instrumented:
+        serving = _celery_tasks[id(task.request)] = start_request()
+        serving.__enter__()
+
+
+def _after_task(task: Any, **_details: Any) -> None:
+    if (serving := _celery_tasks.pop(id(task.request), None)) is not None:
+        serving.__exit__(None, None, None)
+        serving.finish()
+
+
+def _hook_function(name: str) -> Callable[[Any], None]:
+    return lambda module: patch(module, name, _one_request)
+
+
+def _one_request(wrapped: Any, _owner: Any, args: Args, kwargs: dict[str, Any]) -> Any:
+    """A Streamlit rerun or a Lambda call. A rerun must not share the budget of the WebSocket that started it."""
+    if not state.instrumented:
+        return wrapped(*args, **kwargs)
+    serving = start_request(separate=True)
+    with serving:
+        result = wrapped(*args, **kwargs)
+    serving.finish()
+    return result

@@ -1,0 +1,94 @@
+"""Where every request starts, whichever framework or middleware sees it."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from contextvars import Token
+from typing import Any, Protocol
+
+from opentelemetry.trace import INVALID_SPAN
+
+from otel_budget._calls.app_request import REQUEST, AppRequest, current_request
+from otel_budget._calls.scope import LINK, Link, surroundings
+from otel_budget._calls.state import state
+from otel_budget._util.faults import log_once
+
+_NO_TOTAL = (
+    "The limits given to instrument() hold for each request, and nothing caps this server's total."
+    " To cap it, set max_process_cost, or add a Quota for all workers together."
+)
+
+
+class Work(Protocol):
+    """Something that is current only inside `with`, which may be entered many times. An error in there ends it."""
+
+    def __enter__(self) -> None: ...
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object, /) -> None: ...
+
+    def finish(self) -> None:
+        """End it, unless it has ended already."""
+
+
+class Serving:
+    """The `Work` of serving one request, with the run that `BudgetMiddleware` opened for it, if any."""
+
+    run: Work | None = None
+
+    def __init__(self, request: AppRequest, link: Link | None) -> None:
+        self.request, self._link = request, link
+
+    def __enter__(self) -> None:
+        self._tokens: list[Token[Any]] = [REQUEST.set(self.request)]
+        if self._link is not None:
+            self._tokens.append(LINK.set(self._link))
+        if self.run is not None:
+            self.run.__enter__()
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        try:
+            if self.run is not None:
+                self.run.__exit__(kind, error, traceback)
+        finally:
+            with suppress(ValueError):  # the garbage collector closes an abandoned coroutine in another context
+                for token in self._tokens:
+                    token.var.reset(token)
+            if error is not None:
+                self.finish()
+
+    def finish(self) -> None:
+        self.request.answered = self.request.ended = True
+        if self.run is not None:
+            self.run.finish()
+
+
+def start_request(path: str | None = None, content_length: str | None = None, *, separate: bool = False) -> Serving:
+    """Begin a request. `path` and `content_length` are those of an HTTP request, and None for other kinds.
+
+    Inside a request that is still being served it shares that one's budget, unless it is `separate`. So it may be
+    called several times for one HTTP request: by the framework's hook, by the middleware and by a mounted app.
+    """
+    outer, link = None if separate else current_request(), None
+    if outer is not None and path is not None and outer.outermost.answered:
+        outer, link = None, _outside_earlier_requests()
+    elif outer is not None and outer.outermost.ended:
+        outer = None
+    if state.settings.limits.binds and not _total_is_capped():
+        log_once("no total", _NO_TOTAL)
+    return Serving(AppRequest(outer), link)
+
+
+def _total_is_capped() -> bool:
+    settings = state.settings
+    return settings.max_process_cost is not None or bool(state.guards) or any(not q.per for q in settings.quotas)
+
+
+def _outside_earlier_requests() -> Link | None:
+    """asyncio can start a connection's next request in the context of its last one, which may be another user's."""
+    scope, span = surroundings()
+    link = None
+    while scope is not None and scope.request is not None and scope.request.answered:
+        link = Link(scope.parent, INVALID_SPAN)
+        link.stale_span = span if span.get_span_context().trace_id == scope.trace_id else None
+        scope = scope.parent
+    return link

@@ -1,0 +1,49 @@
+"""The request that the app is serving: an HTTP request, a WebSocket message, a task or a function call."""
+
+from __future__ import annotations
+
+import itertools
+from contextvars import ContextVar
+from typing import Any
+
+from otel_budget._calls.state import state
+from otel_budget._calls.traces import TraceBudget
+from otel_budget._util.greenlets import inherited
+
+owner_ids = itertools.count(1)  # each request and each run takes one
+
+
+class AppRequest:
+    """Stands in for a trace, so that a server with no tracer does not put all its users on one budget.
+
+    A request made inside another, as by a mounted app or an eager Celery task, shares the outer one's budget.
+    """
+
+    answered = False  # its response has been sent
+    ended = False  # its background tasks have run as well
+    messages: Any = None  # on a WebSocket, what starts a new request for each message
+
+    def __init__(self, outer: AppRequest | None) -> None:
+        self._outer = outer
+        self.id: int = outer.id if outer else next(owner_ids)
+        self._budget: TraceBudget = outer._budget if outer else TraceBudget("trace", None, state.settings.limits)
+        # For each run that a worker thread opened on the request's behalf: the link before it, and the link to it.
+        self.handed_over: dict[Any, Any] = outer.handed_over if outer else {}
+
+    @property
+    def outermost(self) -> AppRequest:
+        return self if self._outer is None else self._outer.outermost
+
+    @property
+    def budget(self) -> TraceBudget:
+        """It has the limits of `instrument()`, which a Streamlit script calls after its request has begun."""
+        if self._budget.limits is not state.settings.limits:
+            self._budget.take_limits()
+        return self._budget
+
+
+REQUEST: ContextVar[AppRequest | None] = ContextVar("otel_budget_request", default=None)
+
+
+def current_request() -> AppRequest | None:
+    return inherited(REQUEST)
