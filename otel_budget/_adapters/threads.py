@@ -20,16 +20,21 @@ _POOL_METHODS = ("apply_async", "_map_async", "imap", "imap_unordered")
 
 
 def carry_into_threads() -> None:
+    _patch_standard_library()
+    on_import("ddtrace.auto", _patch_standard_library)  # it unloads `threading`, so the app gets a new copy
+    on_import("gevent", lambda module: module.Greenlet.add_spawn_callback(_carry_into_greenlet))
+    on_import("gevent.threadpool", lambda module: patch(module.ThreadPool, "spawn", _submit))
+    on_import("eventlet.greenthread", _patch_eventlet)
+    on_import("eventlet.tpool", lambda module: patch(module, "execute", _submit))
+
+
+def _patch_standard_library(_module: object = None) -> None:
     on_import("threading", _patch_thread)
     on_import("concurrent.futures.thread", lambda module: patch(module.ThreadPoolExecutor, "submit", _submit))
     on_import("concurrent.futures", lambda module: patch(module.Future, "add_done_callback", _add_callback))
     on_import("concurrent.futures.process", lambda m: patch(m.ProcessPoolExecutor, "submit", _warn_of_process))
     on_import("multiprocessing.process", lambda module: patch(module.BaseProcess, "start", _warn_of_process))
     on_import("multiprocessing.pool", _patch_pool)
-    on_import("gevent", lambda module: module.Greenlet.add_spawn_callback(_carry_into_greenlet))
-    on_import("gevent.threadpool", lambda module: patch(module.ThreadPool, "spawn", _submit))
-    on_import("eventlet.greenthread", _patch_eventlet)
-    on_import("eventlet.tpool", lambda module: patch(module, "execute", _submit))
 
 
 def _patch_thread(module: Any) -> None:

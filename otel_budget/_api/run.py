@@ -71,7 +71,7 @@ class Run:
         parts = one_for_each_limit(budget) if of_request else ()
         _limited.update(parts)
         self._scope = Scope(
-            (*above, budget, *parts),
+            (*above, *parts, budget),
             budget.limits,
             outer.trace_id,
             self,

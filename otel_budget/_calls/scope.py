@@ -74,7 +74,7 @@ class LooseLink(Link):
         while scope is not None and scope.ended:
             scope, span = scope.parent, None
         if span is None or getattr(span, "end_time", None) is not None:
-            span = scope.run._budget.span if scope is not None and scope.run else None
+            span = scope.budgets[-1].span if scope is not None else None
         return scope, span or INVALID_SPAN
 
 

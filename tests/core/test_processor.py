@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from otel_budget import BudgetSpanProcessor, ErrorBudget, ErrorMaxTurns, check
+from otel_budget import BudgetSpanProcessor, ErrorBudget, ErrorMaxTurns, budget, check
 from tests.core.helpers import COST, INPUT, OUTPUT
 from tests.support import CALL_COST, Telemetry
 
@@ -83,3 +83,35 @@ def test_a_count_that_is_no_count_charges_nothing(odd):
     telemetry = pipeline()
     model_span(telemetry, **{INPUT: odd, OUTPUT: odd})
     assert COST not in telemetry.spans[0].attributes
+
+
+def begin_span(telemetry):
+    """A span that is never current, so that only its counts can tie it to a call."""
+    return telemetry.tracer.start_span("chat", attributes=CALL)
+
+
+def test_a_second_report_of_a_call_is_known_by_its_counts(app, telemetry):
+    with budget() as run:
+        span = begin_span(telemetry)
+        app.chat()
+    span.end()
+    assert run.usage.model_calls == 1
+
+
+def test_another_runs_call_with_the_same_counts_is_charged(app, telemetry):
+    with telemetry.tracer.start_as_current_span("one trace"):
+        with budget() as bob:
+            span = begin_span(telemetry)
+        with budget() as ann:
+            app.chat()
+        span.end()
+    assert ann.usage.total_cost_usd == bob.usage.total_cost_usd == CALL_COST
+
+
+def test_another_traces_call_with_the_same_counts_is_charged(app, telemetry):
+    with telemetry.tracer.start_as_current_span("bob"):
+        span = begin_span(telemetry)
+    with telemetry.tracer.start_as_current_span("ann"):
+        app.chat()
+    span.end()
+    assert telemetry.total("otel_budget.cost") == 2 * CALL_COST

@@ -164,3 +164,20 @@ def test_the_manual_lists_every_setting():
     page = Path(__file__).parents[2].joinpath("docs", "settings.md").read_text(encoding="utf-8")
     table = page.partition("## All settings")[2].partition("\n## ")[0]
     assert set(re.findall(r"^\| `(\w+)`", table, re.MULTILINE)) == set(Options.__annotations__)
+
+
+def settings_that_default_to_none():
+    page = (Path(__file__).parents[2] / "docs/settings.md").read_text(encoding="utf-8")
+    return re.findall(r"^\| `(\w+)` \| ?(✓?) \| None\b", page, re.MULTILINE)
+
+
+@pytest.mark.parametrize(("name", "of_a_run"), settings_that_default_to_none())
+def test_none_is_accepted_wherever_the_manual_gives_it_as_the_default(app, name, of_a_run):
+    given = {name: None}
+    otel_budget.instrument(**given)
+    if of_a_run:
+        otel_budget.BudgetSpanProcessor(**given)
+        otel_budget.BudgetMiddleware(print, **given)
+    with otel_budget.agent("job", **(given if of_a_run else {})) as run:
+        app.chat()
+    assert run.usage.model_calls == 1

@@ -8,6 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx2
 import pytest
 import uvicorn
+from starlette.applications import Starlette
+from starlette.routing import Mount
 
 from otel_budget import BudgetMiddleware, ErrorBudget, budget, current
 from tests.core.helpers import run_script, wait_until
@@ -38,7 +40,8 @@ async def test_pool_jobs_that_open_spans_share_the_limit_of_their_trace(app, pro
     assert provider.bill.usd == pytest.approx(3 * CALL_COST)
 
 
-def test_requests_after_a_large_one_on_the_same_connection_have_their_own_runs(app, telemetry):
+@pytest.mark.parametrize("opened_by", ["middleware", "view"])
+def test_requests_after_a_large_one_on_the_same_connection_have_their_own_runs(app, telemetry, opened_by):
     async def endpoint(scope, receive, send):
         while (await receive()).get("more_body"):
             pass
@@ -49,7 +52,14 @@ def test_requests_after_a_large_one_on_the_same_connection_have_their_own_runs(a
     def user(scope):
         return {"user.id": scope["query_string"].decode() or None}
 
-    limited = BudgetMiddleware(endpoint, max_turns=2, attributes=user)
+    async def view(scope, receive, send):
+        with budget(max_turns=2, attributes=user(scope)):
+            await endpoint(scope, receive, send)
+
+    if opened_by == "middleware":
+        limited = BudgetMiddleware(endpoint, max_turns=2, attributes=user)
+    else:
+        limited = Starlette(routes=[Mount("/", view)])
     server = uvicorn.Server(uvicorn.Config(limited, lifespan="off", log_config=None, loop="asyncio", ws="none"))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=server.run, args=([listener],))
@@ -93,3 +103,20 @@ def test_instrument_leaves_a_program_with_one_thread(tmp_path):
         print(threading.active_count())
     """
     assert run_script(tmp_path, source).stdout == "1\n"
+
+
+def test_instrument_restores_a_patch_that_another_package_took_off(tmp_path):
+    source = """
+        import threading
+        import otel_budget
+
+        start = vars(threading.Thread)["start"]
+        otel_budget.instrument()
+        threading.Thread.start = start
+        otel_budget.instrument()
+        with otel_budget.budget("job"):
+            thread = threading.Thread(target=lambda: print(otel_budget.current().name))
+            thread.start()
+            thread.join()
+    """
+    assert run_script(tmp_path, source).stdout == "job\n"

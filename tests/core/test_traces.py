@@ -9,16 +9,8 @@ from opentelemetry.sdk.trace import TracerProvider, sampling
 import otel_budget
 from otel_budget import ErrorBudget, ErrorMaxTurns, budget, check, record
 from otel_budget._budgets.budget import Budget
+from tests.serving import calls_until_stopped, in_a_pool, in_a_thread
 from tests.support import Telemetry
-
-
-def calls_until_stopped(app):
-    for calls in range(20):
-        try:
-            app.chat()
-        except otel_budget.ErrorAgent:
-            return calls
-    return None
 
 
 def test_calls_outside_any_trace_are_one_run_and_the_error_says_so(app):
@@ -97,15 +89,57 @@ def test_the_root_span_has_the_totals_the_limits_and_the_stop(app, telemetry):
     }
 
 
-@pytest.mark.parametrize("disabled", [True, False], ids=["SDK disabled", "no SDK"])
-def test_with_no_trace_ids_only_runs_separate_the_work(app, monkeypatch, disabled):
+@pytest.fixture
+def disabled(monkeypatch):
+    """A tracer that the app got before it called instrument(), with the SDK disabled."""
     monkeypatch.setenv("OTEL_SDK_DISABLED", "true")
-    tracing = TracerProvider(shutdown_on_exit=False) if disabled else trace.NoOpTracerProvider()
+    tracing = TracerProvider(shutdown_on_exit=False)
+    tracer = tracing.get_tracer("app")
+    otel_budget.instrument(max_turns=2, tracer_provider=tracing)
+    return tracer
+
+
+def test_with_the_sdk_disabled_each_outermost_run_has_its_own_budget(app, disabled):
+    assert [budget()(calls_until_stopped)(app) for _ in range(2)] == [2, 2]
+
+
+@pytest.mark.parametrize("rest", [lambda job: job(), lambda job: budget()(job)(), in_a_pool, in_a_thread])
+def test_with_the_sdk_disabled_each_top_level_span_has_its_own_budget(app, disabled, rest):
+    for _ in range(2):
+        with disabled.start_as_current_span("request") as span:
+            with disabled.start_as_current_span("step"):
+                app.chat()
+            assert rest(lambda: calls_until_stopped(app)) == 1
+            assert not span.get_span_context().is_valid
+
+
+@pytest.mark.parametrize("how", [{"kind": trace.SpanKind.CLIENT}, {"attributes": {"gen_ai.operation.name": "chat"}}])
+def test_with_the_sdk_disabled_a_span_around_each_call_is_not_a_fresh_budget(app, disabled, how):
+    with pytest.raises(ErrorMaxTurns):
+        for _ in range(3):
+            with disabled.start_as_current_span("chat", **how):
+                app.chat()
+
+
+def test_with_no_sdk_only_runs_separate_the_work(app):
+    tracing = trace.NoOpTracerProvider()
     otel_budget.instrument(max_turns=2, tracer_provider=tracing)
     assert [budget()(calls_until_stopped)(app) for _ in range(2)] == [2, 2]
     for allowed in (2, 0):
         with tracing.get_tracer("app").start_as_current_span("request"):
             assert calls_until_stopped(app) == allowed
+
+
+@pytest.mark.parametrize("sampler", [sampling.ALWAYS_ON, sampling.ALWAYS_OFF], ids=["sampled", "unsampled"])
+def test_each_linked_trace_of_a_queue_consumer_has_its_own_budget(app, sampler):
+    telemetry = Telemetry(sampler=sampler)
+    telemetry.instrument(max_turns=2)
+    with telemetry.tracer.start_as_current_span("send", kind=trace.SpanKind.PRODUCER) as producer:
+        app.chat()
+    for _ in range(2):
+        links = [trace.Link(producer.get_span_context())]
+        with telemetry.tracer.start_as_current_span("process", kind=trace.SpanKind.CONSUMER, links=links):
+            assert calls_until_stopped(app) == 2
 
 
 def test_traces_that_never_end_are_forgotten_but_a_live_one_keeps_its_total():
