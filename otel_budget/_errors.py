@@ -9,16 +9,30 @@ from otel_budget._usage import Usage
 
 
 class ErrorAgent(RuntimeError):
-    """A limit stopped a call. Asking again is refused again, except after `ErrorBusy` and `ErrorStore`."""
+    """A limit stopped a call, or cannot be enforced. It is the base class of every limit's error.
+
+    Asking again is refused again, except after `ErrorBusy` and `ErrorStore`.
+
+    Attributes:
+        usage: What the budget had used.
+        budget: The kind of budget: `run`, `trace`, `process` or `quota`.
+        response: The reply or result that was already paid for, if there is one.
+        quota: The name of the quota, if a quota stopped the call.
+        key: That quota's key, such as a user's id.
+        resets_at: When that quota's window ends.
+
+    Example:
+        try:
+            answer(question)
+        except otel_budget.ErrorAgent as stop:
+            print(stop, stop.usage.total_cost_usd)
+    """
 
     reason: ClassVar[str] = "unenforceable"  # the value of `otel_budget.stopped_by`
 
     usage: Usage = Usage()
-    """What the budget had used."""
     budget: str | None = None
-    """The kind of budget: `run`, `trace`, `process` or `quota`."""
     response: Any = None
-    """The reply or result that was already paid for, if there is one."""
     quota: str | None = None
     key: str | None = None
     resets_at: datetime | None = None
@@ -39,7 +53,18 @@ class ErrorAgent(RuntimeError):
 
 
 class ErrorMaxTurns(ErrorAgent):
-    """Turn number `turn` would pass `limit`."""
+    """One more generation request would pass `max_turns`.
+
+    Attributes:
+        turn: The number of the turn that was stopped.
+        limit: The turns that are allowed.
+
+    Example:
+        try:
+            answer(question)
+        except otel_budget.ErrorMaxTurns as stop:
+            print(f"Gave up after {stop.limit} turns")
+    """
 
     reason = "max_turns"
     turn: int
@@ -47,7 +72,20 @@ class ErrorMaxTurns(ErrorAgent):
 
 
 class ErrorBudget(ErrorAgent):
-    """The call needs `needed` USD, and `spent` plus `reserved` leave less than that of `limit`."""
+    """What is left of `max_cost` cannot pay for the call, or cut its answer short.
+
+    Attributes:
+        spent: What the budget has spent, in USD.
+        reserved: What calls in flight hold, in USD.
+        limit: The limit, in USD.
+        needed: What this call needs, in USD.
+
+    Example:
+        try:
+            answer(question)
+        except otel_budget.ErrorBudget as stop:
+            print(f"Spent ${stop.spent:.2f} of ${stop.limit:.2f}")
+    """
 
     reason = "max_cost"
     spent: float
@@ -57,7 +95,20 @@ class ErrorBudget(ErrorAgent):
 
 
 class ErrorMaxTokens(ErrorAgent):
-    """The call needs `needed` tokens, and `used` plus `reserved` leave fewer than that of `limit`."""
+    """What is left of `max_total_tokens` is too little for the call, or cut its answer short.
+
+    Attributes:
+        used: The tokens that the budget has used.
+        reserved: The tokens that calls in flight hold.
+        limit: The tokens that are allowed.
+        needed: The tokens that this call needs.
+
+    Example:
+        try:
+            answer(question)
+        except otel_budget.ErrorMaxTokens as stop:
+            print(f"Used {stop.used} of {stop.limit} tokens")
+    """
 
     reason = "max_total_tokens"
     used: int
@@ -67,7 +118,18 @@ class ErrorMaxTokens(ErrorAgent):
 
 
 class ErrorLoop(ErrorAgent):
-    """The model asked for `tool` with the same arguments more than `limit` times."""
+    """The model asked for one tool with the same arguments more often than `max_repeats` allows.
+
+    Attributes:
+        tool: The name of the tool.
+        limit: The repeats that are allowed.
+
+    Example:
+        try:
+            answer(question)
+        except otel_budget.ErrorLoop as stop:
+            print(f"The agent is stuck on {stop.tool}")
+    """
 
     reason = "max_repeats"
     tool: str
@@ -75,19 +137,46 @@ class ErrorLoop(ErrorAgent):
 
 
 class ErrorUnpriced(ErrorAgent):
-    """A cost limit cannot bind, because `model` has no price."""
+    """A cost limit cannot be enforced, because the model has no known price. Give it one with `prices`.
+
+    Attributes:
+        model: The name of the model.
+
+    Example:
+        try:
+            answer(question)
+        except otel_budget.ErrorUnpriced as stop:
+            print(f"Add {stop.model} to instrument(prices=...)")
+    """
 
     reason = "unpriced"
     model: str
 
 
 class ErrorBusy(ErrorAgent):
-    """Calls in flight held the budget for `max_wait` seconds with no progress. Worth a retry."""
+    """The budget is not spent, but other calls in flight hold it. It is worth a retry.
+
+    Example:
+        try:
+            answer(question)
+        except otel_budget.ErrorBusy:
+            time.sleep(5)
+            answer(question)
+    """
 
     reason = "busy"
 
 
 class ErrorStore(ErrorAgent):
-    """The quota store gave no answer. Worth a retry."""
+    """The quota store gave no answer. It is worth a retry.
+
+    With `on_store_error="allow"`, model calls go through instead.
+
+    Example:
+        try:
+            answer(question)
+        except otel_budget.ErrorStore:
+            print("Please try again in a moment")
+    """
 
     reason = "store"

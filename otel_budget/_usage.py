@@ -7,7 +7,19 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, slots=True)
 class Usage:
-    """What a run has used. Input includes cached tokens, output includes reasoning, and `model_calls` counts turns."""
+    """What a run or another budget has used.
+
+    Attributes:
+        input_tokens: All input tokens, cached ones included.
+        output_tokens: All output tokens, reasoning included.
+        total_cost_usd: The cost, in USD.
+        model_calls: The turns, which are the generation requests that were sent.
+
+    Example:
+        with otel_budget.budget() as run:
+            answer(question)
+        print(run.usage.model_calls, run.usage.total_cost_usd)
+    """
 
     input_tokens: int = 0
     output_tokens: int = 0
@@ -17,7 +29,17 @@ class Usage:
 
 @dataclass(frozen=True, slots=True)
 class Remaining:
-    """What can still be used, in USD, turns and tokens. None means no limit."""
+    """What a run can still use, under its own limits and those around it. None means that there is no limit.
+
+    Attributes:
+        cost: The money that is left, in USD.
+        turns: The generation requests that are left.
+        tokens: The input and output tokens that are left, together.
+
+    Example:
+        with otel_budget.budget(max_cost=1) as run:
+            model = "gpt-4o" if run.remaining.cost > 0.25 else "gpt-4o-mini"
+    """
 
     cost: float | None
     turns: int | None

@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import AsyncGenerator, Callable, Generator, Mapping
+from contextlib import asynccontextmanager
 from types import FrameType, TracebackType
 from typing import Any, TypeVar, Unpack, cast
 
@@ -31,7 +32,7 @@ _CANNOT_BIND = (
 
 
 class RunBlock:
-    """Use it in `with` or `async with`, or as a decorator. Each use is a fresh run."""
+    """What `budget()` and `agent()` return: a context manager and a decorator. Each use of it is a fresh run."""
 
     def __init__(
         self, name: str | None, attributes: Mapping[str, Any] | None, limits: Mapping[str, Any], is_agent: bool = False
@@ -129,16 +130,28 @@ class RunBlock:
     def _around_generator(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
             generator = function(*args, **kwargs)
+            if _is_being_entered(sys._getframe()):
+                with self:
+                    return (yield from generator)
             return (yield from drive_generator(self._open(), generator))
 
         return call
 
     def _around_async_generator(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        def begin(*args: Any, **kwargs: Any) -> tuple[Run, Any]:
+        async def as_block(generator: Any) -> AsyncGenerator[Any, Any]:
+            async with self, asynccontextmanager(lambda: generator)() as value:
+                yield value
+
+        def begin(*args: Any, **kwargs: Any) -> tuple[Run | None, Any]:
             generator = function(*args, **kwargs)
-            return self._open(), generator
+            return (None, as_block(generator)) if _is_being_entered(sys._getframe(1)) else (self._open(), generator)
 
         return async_generator_driver(begin)
+
+
+def _is_being_entered(generator: FrameType) -> bool:
+    """Whether the generator is used as a context manager, like a FastAPI dependency. Its run then spans its `yield`."""
+    return generator.f_back is not None and generator.f_back.f_code.co_name in _ENTERING
 
 
 def _generators_around(caller: FrameType | None) -> tuple[list[int], str]:
@@ -150,7 +163,7 @@ def _generators_around(caller: FrameType | None) -> tuple[list[int], str]:
     while caller is not None and (caller.f_code.co_flags & _GENERATORS or caller.f_code.co_name in _ENTERING):
         if caller.f_code.co_flags & _GENERATORS:
             generators.append(id(caller))
-            if caller.f_back is None or caller.f_back.f_code.co_name not in _ENTERING:
+            if not _is_being_entered(caller):
                 return generators, ""
         caller = caller.f_back
     return generators, "" if caller is None else caller.f_globals.get("__name__") or ""
@@ -166,9 +179,29 @@ def check_attributes(attributes: Mapping[str, Any] | None) -> dict[str, Any]:
 def budget(
     name: str | None = None, *, attributes: Mapping[str, Any] | None = None, **limits: Unpack[LimitOptions]
 ) -> RunBlock:
-    """A run with its own span and limits. Calls inside it count against it, and against every run around it.
+    """Open a run: a piece of work with its own span and limits.
 
-    `attributes` go on its span and on its calls' spans, and choose the keys of quotas.
+    Use it in `with` or `async with`, or as a decorator, where each call is a fresh run. Model calls inside it count
+    against it and against every run around it, also from its tasks, threads and greenlets. On a view that returns a
+    streamed response, the run lasts until the body has been sent.
+
+    Args:
+        name: The name of the run and of its span.
+        attributes: They go on its span and on its calls' spans, and choose the keys of quotas.
+        **limits: `max_cost` (USD), `max_turns`, `max_total_tokens` and `max_repeats`, each unlimited by default.
+            `max_output_tokens`, `on_limit`, `thresholds`, `on_threshold` and `fallback` are inherited unless given.
+
+    Returns:
+        A context manager that gives the `Run`.
+
+    Raises:
+        ValueError: A setting has a bad name or value.
+        ErrorAgent: From a call that a limit stops, or on leaving the run if a limit was passed and nothing said so.
+
+    Example:
+        with otel_budget.budget("summary", max_cost=0.05) as run:
+            summarize(report)
+        print(run.usage.total_cost_usd)
     """
     return RunBlock(name, attributes, limits)
 
@@ -181,5 +214,25 @@ def agent(
     attributes: Mapping[str, Any] | None = None,
     **limits: Unpack[OtherLimitOptions],
 ) -> RunBlock:
-    """`budget()` as an `invoke_agent` span, with a default that ends any loop."""
+    """Open a run for an agent. It is `budget()` with an `invoke_agent` span, and a default limit that ends any loop.
+
+    Args:
+        name: The name of the agent.
+        max_turns: The most generation requests that it may send. None is no limit.
+        max_cost: The most that it may spend, in USD. None is no limit.
+        attributes: They go on its span and on its calls' spans, and choose the keys of quotas.
+        **limits: The other limits of `budget()`.
+
+    Returns:
+        A context manager that gives the `Run`. It is also a decorator.
+
+    Raises:
+        ValueError: A setting has a bad name or value.
+        ErrorAgent: From a call that a limit stops, or on leaving the run if a limit was passed and nothing said so.
+
+    Example:
+        @otel_budget.agent("researcher", max_turns=8, max_cost=0.25)
+        def research(question):
+            ...
+    """
     return RunBlock(name, attributes, {"max_turns": max_turns, "max_cost": max_cost, **limits}, is_agent=True)

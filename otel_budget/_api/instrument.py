@@ -14,10 +14,22 @@ from otel_budget._config.values import SettingError, number
 
 
 def instrument(**settings: Unpack[Options]) -> None:
-    """Trace, price and limit the calls of every provider SDK, also through clients that already exist.
+    """Trace, price and limit every model call in this process, also through clients that already exist.
 
-    The limits hold for each trace; calls outside any trace make up one run together. With no limit, it only observes.
-    A second call replaces the settings and keeps what was spent. A bad setting raises, and changes nothing.
+    The limits hold for each trace, or in a server with no tracer for each request. All other calls share one budget.
+    With no limit it only observes. A second call replaces the settings, and keeps what was spent.
+
+    Args:
+        **settings: The limits of `budget()`, such as `max_cost` in USD, and the settings of the whole process, such
+            as `max_process_cost`, `quotas`, `prices` and `trace_dir`. docs/settings.md lists them all. They win over
+            `OTEL_BUDGET_*` variables and the config file.
+
+    Raises:
+        ValueError: A setting has a bad name or value. The earlier settings stay in force.
+        ErrorAgent: A limit is set, and an SDK that is in use cannot be hooked.
+
+    Example:
+        otel_budget.instrument(max_cost=2.00, max_process_cost=100)
     """
     loaded = load_settings(settings)
     known = dict.fromkeys(sdk.name for sdk in SDKS)
@@ -37,14 +49,33 @@ def instrument(**settings: Unpack[Options]) -> None:
 
 
 def uninstrument() -> None:
-    """Remove the hooks, and forget the settings and what was spent. Quota stores keep their sums."""
+    """Remove the hooks, and forget the settings and what was spent. Quota stores keep their sums.
+
+    Example:
+        otel_budget.instrument(max_cost=2.00)
+        otel_budget.uninstrument()
+    """
     activation.deactivate()
 
 
 def flush(timeout: float = 5.0) -> bool:
-    """Send pending quota charges, spans and metrics now. Blocks for about `timeout` seconds at most.
+    """Send pending quota charges, spans and metrics now. Call it before a serverless handler returns.
 
-    Returns whether all of it was handed over in time. Call it before a serverless handler returns.
+    Args:
+        timeout: About how many seconds it may block.
+
+    Returns:
+        Whether everything was handed over in time.
+
+    Raises:
+        ValueError: `timeout` is negative or not a number.
+
+    Example:
+        def handler(event, context):
+            try:
+                return answer(event)
+            finally:
+                otel_budget.flush(timeout=2)
     """
     deadline = time.monotonic() + number("timeout", timeout)
     settled = activation.flush_quotas(timeout)

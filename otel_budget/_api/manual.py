@@ -34,10 +34,25 @@ def record(
     cache_write_tokens: int = 0,
     cost_usd: float | None = None,
 ) -> None:
-    """Charge something that has already happened, such as a paid tool or a call through another client.
+    """Charge something that has already happened, such as a paid tool, or a model call that the hooks do not see.
 
-    With `model` it counts as a turn, and is priced unless `cost_usd` is given. `input_tokens` includes the cache.
-    It never refuses: call `check()` before spending.
+    It never refuses, so call `check()` before spending.
+
+    Args:
+        model: The model that was called. With it, the charge counts as a turn.
+        input_tokens: All input tokens, cached ones included.
+        output_tokens: All output tokens, reasoning included.
+        cache_read_tokens: The part of the input that was read from the cache.
+        cache_write_tokens: The part of the input that was written to the cache.
+        cost_usd: The cost. Without it, the tokens are priced at the model's rates.
+
+    Raises:
+        ValueError: A value is bad, or there is nothing to charge.
+        ErrorAgent: A quota needs an attribute that no enclosing run has. The other budgets have been charged.
+
+    Example:
+        otel_budget.record(cost_usd=0.10)
+        otel_budget.record(model="gpt-4o", input_tokens=10_000, output_tokens=500)
     """
     model = values.optional(values.text)("model", model)
     cost = values.optional(values.money)("cost_usd", cost_usd)
@@ -68,9 +83,18 @@ def record(
 
 
 def check() -> None:
-    """Raise an `ErrorAgent` if any limit that applies here is used up.
+    """Raise if any limit that applies here is used up.
 
     With quotas it asks the store and blocks, so on an event loop use `await asyncio.to_thread(check)`.
+
+    Raises:
+        ErrorAgent: A limit is used up. The subclass says which, such as `ErrorBudget` or `ErrorMaxTurns`.
+        ErrorStore: The quota store gave no answer.
+
+    Example:
+        otel_budget.check()
+        run_paid_search()
+        otel_budget.record(cost_usd=0.01)
     """
     state.ensure_configured()
     if (stop := first_stop("A limit is used up", after_charge=False)) is not None:

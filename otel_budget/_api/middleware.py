@@ -39,10 +39,6 @@ class BudgetMiddleware:
         app.wsgi_app = otel_budget.BudgetMiddleware(app.wsgi_app, max_cost=0.50)  # Flask
     """
 
-    def __new__(cls, app: Any = None, *_args: Any, **_settings: Any) -> BudgetMiddleware:
-        # Servers tell ASGI from WSGI by whether `__call__` is a coroutine function, which is a property of the class.
-        return super().__new__(_WsgiMiddleware if cls is BudgetMiddleware and _is_wsgi(app) else cls)
-
     def __init__(
         self,
         app: Callable[..., Any],
@@ -55,8 +51,8 @@ class BudgetMiddleware:
         self.app = app
         self._name = values.text("name", name)
         self._attributes = attributes if callable(attributes) else check_attributes(attributes)
-        if isinstance(self, _WsgiMiddleware) and inspect.iscoroutinefunction(attributes):
-            raise values.wrong("attributes", "a mapping, or for a WSGI app a function that is not async", attributes)
+        if type(self) is BudgetMiddleware and _may_be_wsgi(app):
+            self.__class__ = _SyncMiddleware  # servers tell WSGI from ASGI by whether the class's `__call__` is async
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
         attributes = self._attributes_of(scope) if scope["type"] in ("http", "websocket") else None
@@ -71,14 +67,18 @@ class BudgetMiddleware:
         return Step(Run(self._name, self._limits, check_attributes(attributes), of_request=True))
 
 
-class _WsgiMiddleware(BudgetMiddleware):
-    """What `BudgetMiddleware` makes for a WSGI app."""
+class _SyncMiddleware(BudgetMiddleware):
+    """What `BudgetMiddleware` becomes around a WSGI app, or around a plain `*args` function that may be either kind."""
 
-    def __call__(self, environ: dict[str, Any], start_response: Any) -> Any:  # type: ignore[override]
-        return serve_wsgi(self.app, environ, start_response, partial(self._open_run, self._attributes_of(environ)))
+    def __call__(self, request: Any, *others: Any) -> Any:
+        if len(others) == 2:
+            return super().__call__(request, *others)
+        if inspect.iscoroutinefunction(self._attributes):
+            raise values.wrong("attributes", "a mapping, or under WSGI a function that is not async", self._attributes)
+        return serve_wsgi(self.app, request, others[0], partial(self._open_run, self._attributes_of(request)))
 
 
-def _is_wsgi(app: Any) -> bool:
+def _may_be_wsgi(app: Any) -> bool:
     """A WSGI app is not async, and can be called with two arguments. An ASGI app needs three."""
     if not callable(app) or inspect.iscoroutinefunction(app) or inspect.iscoroutinefunction(type(app).__call__):
         return False

@@ -39,7 +39,18 @@ _limited: weakref.WeakSet[Budget] = weakref.WeakSet()
 
 
 class Run:
-    """What `budget()` and `agent()` give you. It can be read from any thread, during the run and after it."""
+    """A piece of work with its own budget and span. You get one from `budget()`, `agent()` or `current()`.
+
+    It can be read from any thread, while the work goes on and after it has ended.
+
+    Attributes:
+        name: The name that it was given, or None.
+
+    Example:
+        with otel_budget.budget(max_cost=1) as run:
+            answer(question)
+        print(run.usage.total_cost_usd, run.remaining.cost, run.stopped)
+    """
 
     def __init__(
         self,
@@ -185,7 +196,16 @@ class Run:
 
 
 def current() -> Run | None:
-    """The innermost run, or None outside any."""
+    """Find the run that this code is in.
+
+    Returns:
+        The innermost `Run`, or None outside any.
+
+    Example:
+        run = otel_budget.current()
+        if run is not None:
+            print(run.remaining.cost)
+    """
     runs, _ = surroundings()
     return None if runs is None else runs.run
 

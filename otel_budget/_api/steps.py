@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import AsyncGenerator, Callable, Generator
+from contextlib import nullcontext
 from typing import Any
 
 from otel_budget._adapters.servers.bodies import follow_view
@@ -70,14 +71,14 @@ def drive_generator(run: Run, generator: Any) -> Generator[Any, Any, Any]:
     return result
 
 
-def async_generator_driver(begin: Callable[..., tuple[Run, Any]]) -> Callable[..., AsyncGenerator[Any, Any]]:
+def async_generator_driver(begin: Callable[..., tuple[Run | None, Any]]) -> Callable[..., AsyncGenerator[Any, Any]]:
     """There is no `yield from` for these, so the driver itself must be the function that the caller sees."""
 
     async def drive(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
         run, generator = begin(*args, **kwargs)
         advance, value = generator.asend, None
         while True:
-            with Step(run):
+            with Step(run) if run else nullcontext():
                 try:
                     item = await advance(value)
                 except StopAsyncIteration:
@@ -86,6 +87,7 @@ def async_generator_driver(begin: Callable[..., tuple[Run, Any]]) -> Callable[..
                 advance, value = generator.asend, (yield item)
             except BaseException as error:
                 advance, value = generator.athrow, error
-        run._close(None)
+        if run:
+            run._close(None)
 
     return drive

@@ -23,10 +23,11 @@ class AppRequest:
     ended = False  # its background tasks have run as well
     messages: Any = None  # on a WebSocket, what starts a new request for each message
 
-    def __init__(self, outer: AppRequest | None) -> None:
+    def __init__(self, outer: AppRequest | None, is_http: bool) -> None:
         self._outer = outer
         self.id: int = outer.id if outer else next(owner_ids)
         self._budget: TraceBudget = outer._budget if outer else TraceBudget("trace", None, state.settings.limits)
+        self._may_join_trace = is_http
         # For each run that a worker thread opened on the request's behalf: the link before it, and the link to it.
         self.handed_over: dict[Any, Any] = outer.handed_over if outer else {}
 
@@ -37,9 +38,17 @@ class AppRequest:
     @property
     def budget(self) -> TraceBudget:
         """It has the limits of `instrument()`, which a Streamlit script calls after its request has begun."""
-        if self._budget.limits is not state.settings.limits:
-            self._budget.take_limits()
-        return self._budget
+        request = self.outermost
+        request._may_join_trace = False
+        if request._budget.limits is not state.settings.limits:
+            request._budget.take_limits()
+        return request._budget
+
+    def join(self, trace: TraceBudget) -> None:
+        """An HTTP request's first trace lends it its budget: Flask's tracer ends its span before the body is sent."""
+        request = self.outermost
+        if request._may_join_trace:
+            request._budget, request._may_join_trace = trace, False
 
 
 REQUEST: ContextVar[AppRequest | None] = ContextVar("otel_budget_request", default=None)

@@ -14,7 +14,7 @@ from opentelemetry.trace import INVALID_SPAN, Span, get_current_span
 
 from otel_budget._budgets.budget import Budget
 from otel_budget._calls import traces
-from otel_budget._calls.app_request import AppRequest, current_request
+from otel_budget._calls.app_request import REQUEST, AppRequest
 from otel_budget._calls.state import state
 from otel_budget._config.limits import Limits
 from otel_budget._usage import Charge
@@ -94,8 +94,8 @@ def watching() -> bool:
 
 
 def current_link() -> Link | None:
-    link, request = inherited(LINK), current_request()
-    if request is not None:
+    link, request = inherited(LINK), inherited(REQUEST)
+    if request is not None and request.handed_over:
         while link in request.handed_over:
             link = request.handed_over[link]
     return link
@@ -137,6 +137,8 @@ def scope_under(runs: Scope | None, span: Span, request: AppRequest | None) -> S
         return runs
     trace = traces.budget_of(span, trace_id)
     if runs is None:
+        if trace is not None and request is not None:
+            request.join(trace)
         budget = trace or (request.budget if request else state.untraced)
         return Scope((budget,), state.settings.limits, trace_id if trace else 0, owner=request.id if request else 0)
     if trace is None:
@@ -149,7 +151,7 @@ def scope_under(runs: Scope | None, span: Span, request: AppRequest | None) -> S
 def here() -> tuple[Scope, Span]:
     """The scope of a call that is made here, and the parent for its span."""
     global _untraced
-    (runs, span), request = surroundings(), current_request()
+    (runs, span), request = surroundings(), inherited(REQUEST)
     if runs is not None or span is not INVALID_SPAN or request is not None:
         return scope_under(runs, span, request), span
     if _untraced is None or _untraced.budgets[0] is not state.untraced or _untraced.policy is not state.settings.limits:

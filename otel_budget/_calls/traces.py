@@ -139,7 +139,7 @@ def budget_by_id(trace_id: int) -> TraceBudget:
         return _budgets.setdefault(trace_id, fresh)
 
 
-def budget_of(span: Span, trace_id: int) -> Budget | None:
+def budget_of(span: Span, trace_id: int) -> TraceBudget | None:
     """None outside any trace, and when the span only wraps one model call: else each call would get a fresh budget."""
     if not trace_id:
         return span.budget if type(span) is DisabledSpan else None

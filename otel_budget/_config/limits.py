@@ -15,12 +15,29 @@ _MOST_CHILDREN = 32  # an app opens the same few kinds of run again and again
 
 @dataclass(frozen=True, slots=True)
 class Threshold:
-    """What `on_threshold` receives: a budget has used `fraction` of its limit called `setting`."""
+    """What the `on_threshold` function receives when a budget has used a given share of one of its limits.
 
-    budget: str  # run, trace, process or quota
+    Attributes:
+        budget: The kind of budget: `run`, `trace`, `process` or `quota`.
+        name: The name of the run or quota, if it has one.
+        key: The quota's key, such as a user's id.
+        setting: Which limit it is: `max_cost`, `max_turns` or `max_total_tokens`.
+        fraction: The threshold that was reached, such as 0.8.
+        used: How much is used, in USD, turns or tokens.
+        limit: The limit, in the same unit.
+        usage: Everything that the budget has used.
+
+    Example:
+        def warn(threshold):
+            print(f"{threshold.name} has used {threshold.fraction:.0%} of {threshold.setting}")
+
+        otel_budget.instrument(max_cost=2, thresholds=[0.5, 0.9], on_threshold=warn)
+    """
+
+    budget: str
     name: str | None
-    key: str | None  # a quota's key
-    setting: str  # max_cost, max_turns or max_total_tokens
+    key: str | None
+    setting: str
     fraction: float
     used: float
     limit: float
@@ -28,6 +45,8 @@ class Threshold:
 
 
 class OtherLimitOptions(TypedDict, total=False):
+    """The settings of a run that `agent()` takes as keywords only."""
+
     max_total_tokens: int | None
     max_repeats: int | None
     max_output_tokens: int | None
@@ -38,12 +57,16 @@ class OtherLimitOptions(TypedDict, total=False):
 
 
 class LimitOptions(OtherLimitOptions, total=False):
+    """The settings of a run, as users write them."""
+
     max_cost: float | None
     max_turns: int | None
 
 
 @dataclass(frozen=True, slots=True)
 class Limits:
+    """The checked limits of one budget. It never changes, so budgets can share one."""
+
     max_cost: int | None = None  # nanodollars
     max_turns: int | None = None
     max_total_tokens: int | None = None

@@ -24,6 +24,8 @@ _CAPTURE = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
 
 
 class Options(LimitOptions, total=False):
+    """The arguments of `instrument()`, as users write them."""
+
     config: str | os.PathLike[str] | None
     max_process_cost: float | None
     max_wait: float
@@ -44,6 +46,8 @@ class Options(LimitOptions, total=False):
 
 @dataclass(frozen=True, slots=True)
 class Settings:
+    """The checked settings of this process, from all sources together."""
+
     limits: Limits = field(default_factory=Limits)
     max_process_cost: int | None = None
     max_wait: float = 600

@@ -28,7 +28,15 @@ from otel_budget._util.text import counted, printable
 
 
 class Session(Run):
-    """A run that keeps its turns. Its assertions work inside the block and after it, and pass exactly at the limit."""
+    """A run that keeps its turns, and has assertions on them. You get one from `session()`.
+
+    The assertions work inside the block and after it, and pass exactly at the limit.
+
+    Example:
+        with otel_budget.session("greeting") as s:
+            answer("Hello")
+        s.assert_max_turns(1)
+    """
 
     def __init__(
         self, name: str | None, limits: Mapping[str, Any], attributes: Mapping[str, Any], trace_dir: Path | None = None
@@ -49,10 +57,22 @@ class Session(Run):
         model: str | None = None,
         token_usage: object = None,
     ) -> None:
-        """Count a call that the hooks do not see as a turn. If it passes a limit, it is counted and then raises.
+        """Count a call that the hooks do not see, such as a fake model's, as a turn.
 
-        `token_usage` has `prompt_tokens` and `completion_tokens`, or `input_tokens` and `output_tokens`,
-        or is an SDK's usage object.
+        Args:
+            response_text: The text of the answer.
+            tool_calls: The tool calls in the answer, as mappings or as an SDK's objects.
+            model: The model that was called.
+            token_usage: An SDK's usage object, or a mapping with `prompt_tokens` and `completion_tokens`, or with
+                `input_tokens` and `output_tokens`.
+
+        Raises:
+            ValueError: The usage or a tool call cannot be read.
+            ErrorAgent: The call passed a limit. It has been counted.
+            RuntimeError: The session has ended.
+
+        Example:
+            s.log_llm_call("Done.", model="gpt-4o", token_usage={"input_tokens": 1500, "output_tokens": 200})
         """
         __tracebackhide__ = True
         reply = read_token_usage(token_usage)
@@ -63,12 +83,37 @@ class Session(Run):
     def log_tool_result(
         self, name: str, result: Any = None, *, arguments: Any = None, call_id: str | None = None
     ) -> None:
-        """Add an `execute_tool` span. The arguments and the result are on it only if content capture is on."""
+        """Add an `execute_tool` span for a tool that has run.
+
+        Args:
+            name: The name of the tool.
+            result: What it returned. It is on the span only if content capture is on.
+            arguments: What it was given. They are on the span only if content capture is on.
+            call_id: The id of the model's tool call.
+
+        Raises:
+            ValueError: The name is empty.
+            RuntimeError: The session has ended.
+
+        Example:
+            s.log_tool_result("search", {"found": True}, arguments={"query": "order A-1042"})
+        """
         with self._inside():
             logged.log_tool(values.text("name", name), result, arguments, call_id)
 
     def assert_total_tokens_under(self, n: int, allow_missing: bool = True) -> None:
-        """A turn with no usage counts as zero, or with `allow_missing=False` fails the assertion."""
+        """Assert that the session has used at most `n` tokens.
+
+        Args:
+            n: The most input and output tokens, together.
+            allow_missing: Whether a turn with no reported usage is let pass. It adds its estimate, or else zero.
+
+        Raises:
+            AssertionError: It used more, or no turn has usage, or one has none and that is not allowed.
+
+        Example:
+            s.assert_total_tokens_under(10_000)
+        """
         __tracebackhide__ = True
         most, turns = values.number("n", n), self._turns()
         total = sum(turn.input + turn.output for turn in turns)
@@ -83,9 +128,18 @@ class Session(Run):
     def assert_cost_under(
         self, usd: float, model_costs: Mapping[str, PriceOption] | None = None, allow_unpriced: bool = True
     ) -> None:
-        """`model_costs` is in USD per million tokens, matched by longest prefix. Without it the normal prices apply.
+        """Assert that the session has cost at most `usd`.
 
-        A turn with no price warns and is skipped, or with `allow_unpriced=False` fails the assertion.
+        Args:
+            usd: The most that it may cost.
+            model_costs: Prices in USD per million tokens, matched by longest prefix. They replace the normal ones.
+            allow_unpriced: Whether a turn with no price is skipped, with a warning.
+
+        Raises:
+            AssertionError: It cost more, or no turn can be priced, or one cannot and that is not allowed.
+
+        Example:
+            s.assert_cost_under(0.05, model_costs={"gpt-4o": {"input": 2.50, "output": 10.00}})
         """
         __tracebackhide__ = True
         most, turns = values.money("usd", usd), self._turns()
@@ -104,7 +158,17 @@ class Session(Run):
             warnings.warn(f"Session {self.name!r} {unknown}, which the total leaves out.", stacklevel=2)
 
     def assert_max_turns(self, n: int) -> None:
-        """A turn is a generation request that was sent or logged, whatever its result."""
+        """Assert that the session has taken at most `n` turns.
+
+        Args:
+            n: The most generation requests, sent or logged, whatever their results.
+
+        Raises:
+            AssertionError: It took more.
+
+        Example:
+            s.assert_max_turns(3)
+        """
         __tracebackhide__ = True
         used = self.usage.model_calls
         if used > values.count("n", n):
@@ -150,6 +214,8 @@ def _dollars(nanos: int) -> str:
 
 
 class SessionBlock(RunBlock):
+    """What `session()` returns: a `RunBlock` whose runs are sessions."""
+
     def __init__(
         self, name: str, trace_dir: Path | None, attributes: Mapping[str, Any] | None, limits: Mapping[str, Any]
     ) -> None:
@@ -167,7 +233,7 @@ class SessionBlock(RunBlock):
 
 
 class AmbientSession:
-    """The run of all code that is in no other, whichever event loop or thread a test's context misses."""
+    """A test's session. It covers all code that is in no other run, even on threads that its context never reached."""
 
     def __init__(self, block: SessionBlock) -> None:
         self.session = block._open()
@@ -192,8 +258,24 @@ def session(
     attributes: Mapping[str, Any] | None = None,
     **limits: Unpack[LimitOptions],
 ) -> SessionBlock:
-    """A run for a test, as `with` or `async with`. It records SDK calls by itself, and takes calls logged by hand.
+    """Open a run for a test, in `with` or `async with`. It records SDK calls by itself, and takes calls logged by hand.
 
-    Its spans also go to files in `trace_dir`. The limits are those of `budget()`.
+    Args:
+        name: The name of the run, of its span and in its failures.
+        trace_dir: A folder that gets the session's spans, as trace files.
+        attributes: They go on its span and on its calls' spans, and choose the keys of quotas.
+        **limits: The limits of `budget()`.
+
+    Returns:
+        A context manager that gives the `Session`.
+
+    Raises:
+        ValueError: A setting has a bad name or value.
+        ErrorAgent: From a call that a limit stops.
+
+    Example:
+        with otel_budget.session("greeting", max_cost=0.05) as s:
+            answer("Hello")
+        s.assert_cost_under(usd=0.01)
     """
     return SessionBlock(name, values.optional(values.path)("trace_dir", trace_dir), attributes, limits)

@@ -21,6 +21,8 @@ class NoUsage(Charge):
 
 @dataclass(frozen=True, slots=True)
 class Turn:
+    """One row of a session: a model call, or another charge."""
+
     charges: Sequence[Charge]  # none if the call failed, or has not ended
     tools: Sequence[str] = ()
     is_turn: bool = True  # embeddings and recorded charges are not

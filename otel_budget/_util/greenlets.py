@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from contextvars import ContextVar
+from contextvars import Context, ContextVar
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -22,6 +22,7 @@ def inherited(variable: ContextVar[T | None]) -> T | None:
     if (module := sys.modules.get("greenlet._greenlet")) is not None:
         current = module.getcurrent()
         while type(current) is module.greenlet and (current := current.parent) is not None:
-            if (value := (current.gr_context or {}).get(variable, _UNSET)) is not _UNSET:
-                return value
+            context: Context | None = current.gr_context
+            if context is not None and variable in context:
+                return context[variable]
     return None

@@ -112,7 +112,13 @@ def test_a_wsgi_error_ends_the_run(telemetry):
 
 def test_a_wsgi_app_cannot_have_async_attributes():
     with pytest.raises(ValueError, match="not async"):
-        BudgetMiddleware(lambda environ, start_response: [], attributes=user_of_async)
+        call_wsgi(BudgetMiddleware(lambda environ, start_response: [], attributes=user_of_async))
+
+
+def test_an_asgi_app_behind_a_plain_function_is_served(site):
+    site.add_middleware(lambda inner: lambda *args: inner(*args))
+    site.add_middleware(BudgetMiddleware, max_turns=2)
+    assert TestClient(site).get("/ask/3").json() == "No"
 
 
 def after_the_response(*tasks, during=int, **settings):

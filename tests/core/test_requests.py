@@ -144,6 +144,20 @@ def test_runs_opened_by_plain_dependencies_bind_the_view(site, loop, telemetry, 
     assert twice(site, "/free")[0] == ("request" if middleware else None)
 
 
+@pytest.mark.parametrize("kind", ["sync", "async"])
+def test_a_decorated_dependency_binds_the_view(site, loop, telemetry, kind):
+    def dependency():
+        yield
+
+    async def async_dependency():
+        yield
+
+    decorated = budget("dependency", max_turns=2)(dependency if kind == "sync" else async_dependency)
+    site.get("/", dependencies=[Depends(decorated)])(lambda: loop())
+    assert twice(site) == [2, 2]
+    assert [span.name for span in telemetry.spans].count("dependency") == 2
+
+
 def test_without_instrument_a_plain_dependency_raises(site):
     site.get("/", dependencies=[Depends(limited)])(lambda: None)
     with pytest.raises(ErrorAgent, match="async def"):

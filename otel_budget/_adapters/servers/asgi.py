@@ -53,10 +53,7 @@ async def _serve_http(
             serving.request.answered = True
         await send(message)
 
-    if open_run is not None:
-        with serving:
-            run = open_run()
-        serving.run = run
+    serving.open_run(open_run)
     with serving:
         await app(scope, receive, send_and_note)
     serving.finish()

@@ -23,7 +23,6 @@ def hook_servers() -> None:
     on_import("flask.app", lambda module: patch(module.Flask, "__call__", _flask))
     on_import("django.core.handlers.base", _hook_django)
     on_import("starlette.applications", lambda module: patch(module.Starlette, "__call__", _starlette))
-    on_import("fastapi.applications", lambda module: patch(module.FastAPI, "__call__", _starlette))
     on_import("aiohttp.web_protocol", lambda module: patch(module.RequestHandler, "_handle_request", _aiohttp))
     on_import("aiohttp.web_ws", lambda module: patch(module.WebSocketResponse, "receive", _aiohttp_message))
     on_import("celery.signals", _hook_celery)

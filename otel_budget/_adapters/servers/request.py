@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import suppress
 from contextvars import Token
 from typing import Any, Protocol
@@ -38,6 +39,12 @@ class Serving:
     def __init__(self, request: AppRequest, link: Link | None) -> None:
         self.request, self._link = request, link
 
+    def open_run(self, open_run: Callable[[], Work] | None) -> None:
+        if open_run is not None:
+            with self:
+                run = open_run()
+            self.run = run
+
     def __enter__(self) -> None:
         self._tokens: list[Token[Any]] = [REQUEST.set(self.request)]
         if self._link is not None:
@@ -50,9 +57,8 @@ class Serving:
             if self.run is not None:
                 self.run.__exit__(kind, error, traceback)
         finally:
-            with suppress(ValueError):  # the garbage collector closes an abandoned coroutine in another context
-                for token in self._tokens:
-                    token.var.reset(token)
+            for token in self._tokens:
+                restore(token)
             if error is not None:
                 self.finish()
 
@@ -60,6 +66,11 @@ class Serving:
         self.request.answered = self.request.ended = True
         if self.run is not None:
             self.run.finish()
+
+
+def restore(token: Token[Any]) -> None:
+    with suppress(ValueError):  # the garbage collector closes an abandoned coroutine in another context
+        token.var.reset(token)
 
 
 def start_request(path: str | None = None, content_length: str | None = None, *, separate: bool = False) -> Serving:
@@ -75,7 +86,7 @@ def start_request(path: str | None = None, content_length: str | None = None, *,
         outer = None
     if state.settings.limits.binds and not _total_is_capped():
         log_once("no total", _NO_TOTAL)
-    return Serving(AppRequest(outer), link)
+    return Serving(AppRequest(outer, is_http=path is not None), link)
 
 
 def _total_is_capped() -> bool:

@@ -5,10 +5,9 @@ from __future__ import annotations
 import asyncio
 import types
 from collections.abc import Awaitable, Callable, Generator
-from contextlib import suppress
 from typing import Any, Protocol
 
-from otel_budget._adapters.servers.request import Serving, Work, start_request
+from otel_budget._adapters.servers.request import Serving, Work, restore, start_request
 from otel_budget._calls.app_request import REQUEST
 from otel_budget._calls.scope import LINK, Link, current_link
 from otel_budget._util.sync import running_loop
@@ -53,8 +52,7 @@ class Messages:
                 self._finish(error)
                 raise
             finally:
-                with suppress(ValueError):  # the garbage collector closes an abandoned coroutine in another context
-                    LINK.reset(token)
+                restore(token)
         self._finish(None)
         return result
 

@@ -29,10 +29,7 @@ def serve_wsgi(
 ) -> Iterable[bytes]:
     path = environ.get("SCRIPT_NAME", "") + environ.get("PATH_INFO", "")
     serving = start_request(path, environ.get("CONTENT_LENGTH") or None)
-    if open_run is not None:
-        with serving:
-            run = open_run()
-        serving.run = run
+    serving.open_run(open_run)
     with serving:
         body: Iterable[bytes] = app(environ, start_response)
     # Servers take a list's length, and send a file with sendfile(). Neither runs any more of the app's code.

@@ -35,8 +35,19 @@ _UNSEEN_TOKENS = 1_000  # charged each way for a call whose span has no usage
 class BudgetSpanProcessor(SpanProcessor):
     """Prices every span that has GenAI usage, and writes each trace's totals on its local root span.
 
-    `instrument()` adds one for you. Add your own to a `TracerProvider` to use it alone, with limits for each trace.
-    A processor cannot refuse a call: it trips the budget, and then `check()` or the next hooked call raises.
+    `instrument()` adds one for you. Add your own to a `TracerProvider` to use it alone. A processor cannot refuse a
+    call: it marks the trace's budget as used up, and then `check()` or the next hooked call raises.
+
+    Args:
+        prices: Your own prices by model, in USD per million tokens, as for `instrument()`.
+        **limits: The limits of each trace, as for `budget()`.
+
+    Raises:
+        ValueError: A setting has a bad name or value.
+
+    Example:
+        provider = TracerProvider()
+        provider.add_span_processor(otel_budget.BudgetSpanProcessor(max_cost=0.50))
     """
 
     def __init__(self, *, prices: Mapping[str, PriceOption] | None = None, **limits: Unpack[LimitOptions]) -> None:

@@ -31,6 +31,8 @@ _CATALOG_IDS = {
 
 @dataclass(slots=True)
 class ForeignCall:
+    """A model call as another tracer's span describes it."""
+
     provider: str
     host: str  # a URL, or a catalog id
     model: str

@@ -17,7 +17,7 @@ async def test_a_teams_messages_share_one_budget(provider, monkeypatch, telemetr
     tracing = TracerProvider(sampling.ALWAYS_OFF if telemetry == "unsampled" else None, shutdown_on_exit=False)
     monkeypatch.setattr(trace, "_TRACER_PROVIDER", tracing)
     otel_budget.instrument(max_turns=3)
-    model = OpenAIChatCompletionClient(model="gpt-4o", base_url=f"{provider.url}/v1")
+    model = OpenAIChatCompletionClient(model="gpt-4o-2024-08-06", base_url=f"{provider.url}/v1")
     for _ in range(2):
         team = RoundRobinGroupChat([AssistantAgent("writer", model), AssistantAgent("critic", model)], max_turns=10)
         with pytest.raises(RuntimeError, match="ErrorMaxTurns"):

@@ -129,6 +129,28 @@ PROGRAM = """
         del cycle
         gc.collect()
     assert otel_budget.flush()
+
+    import django.conf, django.core.wsgi, django.http, django.urls, flask, werkzeug.test
+
+    def two_turns():
+        ask(), ask()
+        with otel_budget.budget() as inner:
+            return str(inner.remaining.turns)
+
+    site = flask.Flask("site")
+    site.get("/")(two_turns)
+    urlpatterns = [django.urls.path("", lambda request: django.http.HttpResponse(two_turns()))]
+    django.conf.settings.configure(ROOT_URLCONF=__name__, ALLOWED_HOSTS=["*"])
+    visitors = [werkzeug.test.Client(site), werkzeug.test.Client(django.core.wsgi.get_wsgi_application())]
+    if not own_ways:
+        import fastapi.testclient
+
+        api = fastapi.FastAPI()
+        api.get("/")(lambda: int(two_turns()))
+        visitors.append(fastapi.testclient.TestClient(api))
+    for visitor in visitors * 2:
+        assert visitor.get("/").text == "98", visitor
+
     otel_budget.uninstrument()
     check()
     print(run.usage.total_cost_usd)

@@ -93,12 +93,12 @@ def test_work_after_a_flask_response_sets_its_own_limit(app, provider):
     assert provider.bill.requests == 4
 
 
-def test_with_a_tracer_a_flask_request_keeps_its_span_and_totals(chunks, telemetry):
-    site = flask_site(lambda: "".join(chunks()))
+def test_with_a_tracer_a_flask_view_and_its_body_share_one_budget(app, chunks, telemetry):
+    site = flask_site(lambda: calls_until_stopped(app, 1) and chunks())
     FlaskInstrumentor().instrument_app(site, tracer_provider=telemetry.tracer_provider)
-    telemetry.instrument(max_turns=2)
+    telemetry.instrument(max_turns=3)
     assert twice(site) == ["20", "20"]
-    assert runs_named(telemetry, "GET /") == [2, 2]
+    assert [span.name for span in telemetry.spans].count("GET /") == 2
 
 
 @pytest.mark.parametrize("limited_by", ["instrument", "decorator", "middleware"])
