@@ -190,3 +190,11 @@ async def test_with_our_spans_off_the_cost_reaches_theirs(traced, provider, firs
     else:
         assert len(traced.priced()) == 2
         assert traced.span_cost() == pytest.approx(provider.bill.usd)
+
+
+@every_tracer
+async def test_with_the_sdk_disabled_their_span_around_each_call_is_not_a_fresh_budget(traced, monkeypatch):
+    monkeypatch.setenv("OTEL_SDK_DISABLED", "true")
+    traced.start("theirs", max_turns=2)
+    with pytest.raises(ErrorMaxTurns):
+        await traced.call(3)
