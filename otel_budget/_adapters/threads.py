@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
-from contextvars import Context
+from concurrent.futures import Future
+from contextvars import Context, ContextVar
 from functools import partial
 from types import MethodType
 from typing import Any
@@ -18,12 +20,16 @@ from otel_budget._util.patch import on_import, patch
 
 _POOL_METHODS = ("apply_async", "_map_async", "imap", "imap_unordered")
 
+# This process's id, while gevent forks it to run another program.
+_forking_from: ContextVar[int | None] = ContextVar("otel_budget_forking_from", default=None)
+
 
 def carry_into_threads() -> None:
     _patch_standard_library()
     on_import("ddtrace.auto", _patch_standard_library)  # it unloads `threading`, so the app gets a new copy
     on_import("gevent", lambda module: module.Greenlet.add_spawn_callback(_carry_into_greenlet))
     on_import("gevent.threadpool", lambda module: patch(module.ThreadPool, "spawn", _submit))
+    on_import("gevent.subprocess", lambda module: patch(module, "fork_and_watch", _fork_for_subprocess))
     on_import("eventlet.greenthread", _patch_eventlet)
     on_import("eventlet.tpool", lambda module: patch(module, "execute", _submit))
 
@@ -74,6 +80,8 @@ def _run_linked(
 
 
 def _start_thread(wrapped: Any, thread: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if _is_about_to_exec():
+        return None
     if thread.ident is not None or thread.name.startswith("otel-budget"):
         return wrapped(*args, **kwargs)
     link, request = _link(LooseLink), current_request()
@@ -89,6 +97,23 @@ def _start_thread(wrapped: Any, thread: Any, args: tuple[Any, ...], kwargs: dict
 
         thread.run = MethodType(run_linked, thread)  # Sentry takes `run.__func__`, and calls it with the thread
     return wrapped(*args, **kwargs)
+
+
+def _fork_for_subprocess(wrapped: Any, _module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """gevent's `subprocess` runs the fork handlers, and ours and OpenTelemetry's start threads.
+
+    Waiting for one would let the child run its parent's greenlets, serving their requests and sending their calls a
+    second time. So until it runs the other program, the child starts no thread.
+    """
+    token = _forking_from.set(os.getpid())
+    try:
+        return wrapped(*args, **kwargs)
+    finally:
+        _forking_from.reset(token)
+
+
+def _is_about_to_exec() -> bool:
+    return (parent := _forking_from.get()) is not None and parent != os.getpid()
 
 
 def _carry_into_greenlet(greenlet: Any) -> None:
@@ -113,6 +138,10 @@ def _spawn_bare_greenlet(wrapped: Any, _module: Any, args: tuple[Any, ...], kwar
 def _submit(wrapped: Any, _pool: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if not args:
         return wrapped(**kwargs)
+    if _is_about_to_exec():
+        done: Future[Any] = Future()
+        done.set_result(args[0](*args[1:], **kwargs))
+        return done
     # A job with no link is wrapped too: its worker thread may have been started inside some other run.
     return wrapped(partial(_run_linked, _link(Link), current_request(), args[0]), *args[1:], **kwargs)
 

@@ -197,3 +197,24 @@ def test_runs_follow_the_work_and_the_other_package_keeps_working(tmp_path, offl
     assert 0.04 <= float(result.stdout) <= 0.05
     assert "could not be hooked" not in result.stderr
     assert "Traceback" not in result.stderr
+
+
+@pytest.mark.parametrize("exports", [False, True])
+def test_under_gevent_a_subprocess_does_not_run_its_parents_greenlets(tmp_path, offline, exports):
+    source = """
+        import gevent.monkey
+
+        gevent.monkey.patch_all()
+        import os
+        import subprocess
+        import otel_budget
+
+        otel_budget.instrument(max_cost=1)
+        assert otel_budget.flush()
+        job = gevent.spawn(os.write, 1, b"served ")
+        assert subprocess.run(["true"]).returncode == 0
+        job.join()
+    """
+    collector = {"OTEL_EXPORTER_OTLP_ENDPOINT": offline["DD_TRACE_AGENT_URL"]} if exports else {}
+    result = run_script(tmp_path, source, **collector)
+    assert (result.stdout, result.stderr) == ("served ", "")
