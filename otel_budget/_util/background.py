@@ -8,23 +8,59 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Generic, TypeVar
 
 from otel_budget._util.faults import report_fault
+from otel_budget._util.greenlets import in_greenlet
+
+T = TypeVar("T")
+
+_lock_at_import = threading.Lock
+
+
+class GreenSafeQueue(Generic[T]):
+    """A `SimpleQueue` that also works once gevent or eventlet has turned threads into greenlets, at whatever time.
+
+    There, waiting on a `SimpleQueue` blocks every greenlet. A `Queue` would not do, as a finalizer cannot use one.
+    """
+
+    def __init__(self) -> None:
+        self._items: deque[T] = deque()
+        self._sleepers: deque[threading.Lock] = deque()
+
+    def qsize(self) -> int:
+        return len(self._items)
+
+    def put(self, item: T) -> None:
+        self._items.append(item)
+        self._wake_one()
+
+    put_nowait = put
+
+    def get(self) -> T:
+        while True:
+            with suppress(IndexError):
+                return self._items.popleft()
+            bell = threading.Lock() if in_greenlet() else _lock_at_import()
+            bell.acquire()
+            self._sleepers.append(bell)
+            if self._items:  # one came before there was anyone to wake
+                self._wake_one()
+            bell.acquire()
+
+    def _wake_one(self) -> None:
+        with suppress(IndexError):
+            self._sleepers.popleft().release()
 
 
 class Worker:
-    """A daemon thread that runs jobs in order. It is started early: finalizers and exit handlers cannot start one.
-
-    gevent and eventlet may turn threads into greenlets at any time. So the locks are made when the thread is, and are
-    of its kind. A `SimpleQueue` would block every greenlet, and a `Queue` is not safe in a finalizer.
-    """
+    """A daemon thread that runs jobs in order. It is started early: finalizers and exit handlers cannot start one."""
 
     def __init__(self, name: str) -> None:
         self._name = name
-        self._jobs: deque[tuple[Callable[[], object], threading.Lock]] = deque()
+        self._jobs: GreenSafeQueue[tuple[Callable[[], object], threading.Lock]] = GreenSafeQueue()
         self._thread: threading.Thread | None = None
         self._new_lock = threading.Lock
-        self._idle = self._new_lock()  # released when there may be jobs
         after_fork(self._replace_thread)
 
     @property
@@ -33,8 +69,7 @@ class Worker:
 
     def start(self) -> None:
         if self._thread is None:
-            self._new_lock = threading.Lock
-            self._idle = self._new_lock()
+            self._new_lock = threading.Lock  # of the thread's own kind, even if gevent patches `threading` later
             thread = self._thread = threading.Thread(target=self._work, name=f"otel-budget-{self._name}", daemon=True)
             try:
                 thread.start()
@@ -45,18 +80,12 @@ class Worker:
         """Queue a job. The lock can be acquired once it has ended."""
         done = self._new_lock()
         done.acquire()
-        self._jobs.append((job, done))
-        with suppress(RuntimeError):  # it is awake already
-            self._idle.release()
+        self._jobs.put((job, done))
         return done
 
     def _work(self) -> None:
         while True:
-            try:
-                job, done = self._jobs.popleft()
-            except IndexError:
-                self._idle.acquire()
-                continue
+            job, done = self._jobs.get()
             try:
                 job()
             except Exception as fault:
@@ -66,7 +95,7 @@ class Worker:
                 done.release()
 
     def _replace_thread(self) -> None:
-        self._jobs = deque()
+        self._jobs = GreenSafeQueue()
         if self._thread is not None:
             self._thread = None
             self.start()

@@ -1,4 +1,4 @@
-"""Reads context variables from inside a bare greenlet, which starts with an empty context."""
+"""Tools for code that may run in a greenlet. They never import the greenlet package."""
 
 from __future__ import annotations
 
@@ -9,6 +9,12 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 _UNSET: Any = object()
+
+
+def in_greenlet() -> bool:
+    """Whether this code runs in a greenlet other than its thread's main one."""
+    module = sys.modules.get("greenlet._greenlet")
+    return module is not None and module.getcurrent().parent is not None
 
 
 def inherited(variable: ContextVar[T | None]) -> T | None:

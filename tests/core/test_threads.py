@@ -12,6 +12,7 @@ from starlette.applications import Starlette
 from starlette.routing import Mount
 
 from otel_budget import BudgetMiddleware, ErrorBudget, budget, current
+from otel_budget._util.background import GreenSafeQueue
 from tests.core.helpers import run_script, wait_until
 from tests.support import CALL_COST
 
@@ -120,3 +121,12 @@ def test_instrument_restores_a_patch_that_another_package_took_off(tmp_path):
             thread.join()
     """
     assert run_script(tmp_path, source).stdout == "job\n"
+
+
+def test_the_job_queue_hands_each_item_to_exactly_one_of_many_threads():
+    queue, threads, each = GreenSafeQueue(), 4, 2000
+    with ThreadPoolExecutor(2 * threads) as pool:
+        takers = [pool.submit(lambda: [queue.get() for _ in range(each)]) for _ in range(threads)]
+        for first in range(threads):
+            pool.submit(lambda first=first: [queue.put(item) for item in range(first, threads * each, threads)])
+        assert sorted(item for taker in takers for item in taker.result(30)) == list(range(threads * each))
