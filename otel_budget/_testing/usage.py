@@ -55,7 +55,9 @@ def _read(usage: Json, reply: Reply) -> None:
             counts = usage | usage.get("input_token_details", {})
             tokens.cache_read = tokens.cache_read or _first(counts, _CACHE_READ)
             tokens.cache_write = tokens.cache_write or _first(counts, _CACHE_WRITE)
-            if tokens.cache_read + tokens.cache_write > tokens.input:
+            # The reader makes the best of a host's contradictory counts, but a test's author should hear of theirs.
+            stated = _first(usage, ("prompt_tokens", "input_tokens"))
+            if _first(counts, _CACHE_READ) + _first(counts, _CACHE_WRITE) > stated:
                 raise values.SettingError("token_usage has more cached tokens than input tokens, which include them")
 
 
