@@ -7,6 +7,7 @@ from otel_budget._api.manual import check, record
 from otel_budget._api.middleware import BudgetMiddleware
 from otel_budget._api.quota_status import QuotaStatus, quota_status, reset_quota
 from otel_budget._api.run import Run, current
+from otel_budget._api.tool import tool
 from otel_budget._config.limits import Threshold
 from otel_budget._config.quota import Quota
 from otel_budget._errors import (
@@ -52,5 +53,6 @@ __all__ = [
     "record",
     "reset_quota",
     "session",
+    "tool",
     "uninstrument",
 ]

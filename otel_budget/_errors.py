@@ -17,6 +17,7 @@ class ErrorAgent(RuntimeError):
         usage: What the budget had used.
         budget: The kind of budget: `run`, `trace`, `process` or `quota`.
         response: The reply or result that was already paid for, if there is one.
+        run: The `Run` whose limit it is, or else the innermost one, or None outside any.
         quota: The name of the quota, if a quota stopped the call.
         key: That quota's key, such as a user's id.
         resets_at: When that quota's window ends.
@@ -33,6 +34,7 @@ class ErrorAgent(RuntimeError):
     usage: Usage = Usage()
     budget: str | None = None
     response: Any = None
+    run: Any = None
     quota: str | None = None
     key: str | None = None
     resets_at: datetime | None = None
@@ -44,7 +46,7 @@ class ErrorAgent(RuntimeError):
     def __reduce__(self) -> tuple[Any, ...]:
         import pickle
 
-        fields = dict(vars(self))
+        fields = dict(vars(self), run=None)
         try:
             pickle.dumps(self.response)
         except Exception:  # an open stream or a local class must not keep the stop from crossing processes

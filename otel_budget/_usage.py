@@ -97,3 +97,4 @@ class Charge:
     unpriced: bool = False
     estimated: bool = False  # the token counts are ours, not the provider's
     cache_savings: int = 0
+    tool: str | None = None  # the name of a paid tool

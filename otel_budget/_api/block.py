@@ -189,7 +189,8 @@ def budget(
         name: The name of the run and of its span.
         attributes: They go on its span and on its calls' spans, and choose the keys of quotas.
         **limits: `max_cost` (USD), `max_turns`, `max_total_tokens` and `max_repeats`, each unlimited by default.
-            `max_output_tokens`, `on_limit`, `thresholds`, `on_threshold` and `fallback` are inherited unless given.
+            `max_output_tokens`, `on_limit`, `final_answer`, `thresholds`, `on_threshold` and `fallback` are inherited
+            unless given.
 
     Returns:
         A context manager that gives the `Run`.

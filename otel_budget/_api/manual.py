@@ -13,6 +13,7 @@ from otel_budget._budgets.quotas.reservation import store_error
 from otel_budget._budgets.refusals import limit_error
 from otel_budget._budgets.stores.store import StoreFailure
 from otel_budget._calls import accounting
+from otel_budget._calls.approval import Approval
 from otel_budget._calls.pricing import charge_for
 from otel_budget._calls.scope import Scope, here
 from otel_budget._calls.span import add_run_attributes
@@ -23,6 +24,9 @@ from otel_budget._telemetry import names
 from otel_budget._telemetry.attributes import usage_attributes
 from otel_budget._usage import Charge, Tokens
 from otel_budget._util.faults import guard
+from otel_budget._util.sync import run_sync
+
+_USED_UP = "A limit is used up"
 
 
 def record(
@@ -34,9 +38,9 @@ def record(
     cache_write_tokens: int = 0,
     cost_usd: float | None = None,
 ) -> None:
-    """Charge something that has already happened, such as a paid tool, or a model call that the hooks do not see.
+    """Charge something that has already happened, such as a model call that the hooks do not see.
 
-    It never refuses, so call `check()` before spending.
+    It never refuses. For a paid tool use `tool()`, which holds the cost first.
 
     Args:
         model: The model that was called. With it, the charge counts as a turn.
@@ -97,7 +101,14 @@ def check() -> None:
         otel_budget.record(cost_usd=0.01)
     """
     state.ensure_configured()
-    if (stop := first_stop("A limit is used up", after_charge=False)) is not None:
+    scope, _ = here()
+    approval = Approval(scope, is_async=False)
+    while any(
+        budget is not None and not dry_run and run_sync(approval.ask(budget, error))
+        for budget, error, dry_run in (_stops(scope, _USED_UP, False) if callable(scope.policy.on_limit) else ())
+    ):
+        pass
+    if (stop := first_stop(_USED_UP, after_charge=False)) is not None:
         raise stop
 
 

@@ -16,6 +16,7 @@ from otel_budget._adapters.registry import require_hooks
 from otel_budget._adapters.unwrap import wrapped_stop
 from otel_budget._api.activation import ensure_active
 from otel_budget._api.request_limits import budgets_above, one_for_each_limit
+from otel_budget._budgets import ledger
 from otel_budget._budgets.budget import Budget, remaining
 from otel_budget._budgets.decision import used_up
 from otel_budget._budgets.ledger import LOCK
@@ -25,6 +26,9 @@ from otel_budget._calls.app_request import AppRequest, current_request, owner_id
 from otel_budget._calls.scope import LINK, Link, Listener, Scope, scope_under, surroundings
 from otel_budget._calls.span import add_run_attributes
 from otel_budget._calls.state import state
+from otel_budget._config import values
+from otel_budget._config.limits import CEILINGS
+from otel_budget._config.settings import NEEDS_EDITS
 from otel_budget._errors import ErrorAgent
 from otel_budget._telemetry import names
 from otel_budget._telemetry.attributes import run_attributes
@@ -36,6 +40,10 @@ from otel_budget._util.money import to_usd
 ContextTokens = tuple[Token[Link | None], Any]
 
 _limited: weakref.WeakSet[Budget] = weakref.WeakSet()
+
+
+def _refuse_assignment(_run: Run, _value: object) -> None:
+    raise AttributeError("A run's limits cannot be set. Add to them with run.extend(), as in run.extend(max_cost=1).")
 
 
 class Run:
@@ -67,18 +75,19 @@ class Run:
         self._budget = budget = Budget(
             "run", name, (runs.policy if runs else state.settings.limits).for_child(**limits)
         )
-        budget.by_model = {}
+        if budget.limits.final_answer and not state.settings.edit_requests:
+            raise values.SettingError(NEEDS_EDITS)
         if budget.limits.binds:
             require_hooks()
             _limited.add(budget)
-        span = budget.span = _start_span(name, is_agent, parent)
+        span = _start_span(name, is_agent, parent)
         if span.get_span_context().is_valid:
             traces.ensure_node(span, parent)
         request = current_request()
         self._is_root = runs is None and not traces.is_traced(parent)
         outer = _scope_around(runs, span, request, self._is_root)
         above = budgets_above(outer, budget.limits)
-        above[0].has_runs = True
+        ledger.open_run(budget, span, above[0])
         parts = one_for_each_limit(budget) if of_request else ()
         _limited.update(parts)
         self._scope = Scope(
@@ -133,6 +142,38 @@ class Run:
         """Calls to models with no price. When there are any, the cost is incomplete or a guess."""
         return self._budget.unpriced_calls
 
+    @property
+    def wrapped_up(self) -> bool:
+        """With `final_answer=True`, whether a limit made a turn the last one, so that it was sent with tools off."""
+        return self._budget.wrapped_up
+
+    def extend(
+        self, *, max_cost: float | None = None, max_turns: int | None = None, max_total_tokens: int | None = None
+    ) -> None:
+        """Add to this run's limits. Those of the runs around it, and quotas, still bind.
+
+        Args:
+            max_cost: The US dollars to add. A limit that the run does not have stays unlimited.
+            max_turns: The turns to add.
+            max_total_tokens: The tokens to add.
+
+        Raises:
+            ValueError: An amount is negative or not a number, or none is given.
+
+        Example:
+            def ask(error):
+                if input(f"{error} Allow $1 more? ") == "y":
+                    error.run.extend(max_cost=1)
+        """
+        given = {"max_cost": max_cost, "max_turns": max_turns, "max_total_tokens": max_total_tokens}
+        more = {name: CEILINGS[name](name, amount) for name, amount in given.items() if amount is not None}
+        if not more:
+            raise values.SettingError("extend() needs max_cost, max_turns or max_total_tokens")
+        for budget in self._scope.request_budgets or (self._budget,):
+            ledger.extend(budget, more)
+
+    max_cost = max_turns = max_total_tokens = max_repeats = property(fset=_refuse_assignment)
+
     def __repr__(self) -> str:
         return f"<Run {self.name!r} {self.usage}>"
 
@@ -157,8 +198,8 @@ class Run:
         self._scope.ended = True
         stop = self._overshoot() if error is None else wrapped_stop(error, self._handling)
         ending, self._handling = stop or error, None
-        if isinstance(ending, ErrorAgent) and self._budget.stopped is None:
-            self._budget.stopped = ending
+        if isinstance(ending, ErrorAgent):
+            ledger.mark_stopped(self._budget, ending, raised=False)
         garbage.run_safely(self._report, ending)
         if stop is not None:
             if error is None:
@@ -177,13 +218,15 @@ class Run:
 
     def _report(self, error: BaseException | None) -> None:
         budget, scope = self._budget, self._scope
-        span, budget.span = budget.span, None
+        span = ledger.close_run(budget)
         context, self._link, self._context = self._context, None, otel_context.Context()
         with guard("recording a run"):
             if span.is_recording():
                 span.set_attributes(
                     (run_attributes(scope.budgets[0]) if self._is_root else {}) | run_attributes(budget)
                 )
+                if budget.wrapped_up:
+                    span.set_attribute(names.WRAPPED_UP, True)
                 add_run_attributes(span, scope.attributes)
                 if isinstance(error, Exception):
                     span.set_attribute(names.ERROR_TYPE, type(error).__qualname__)
@@ -236,7 +279,7 @@ def _start_span(name: str | None, is_agent: bool, parent: Span) -> Span:
 
 def _mark_inherited() -> None:
     for budget in _limited:
-        budget.inherited = True
+        ledger.mark_inherited(budget)
 
 
 after_fork(_mark_inherited)

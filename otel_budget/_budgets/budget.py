@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import deque
 from collections.abc import Iterable
+from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
@@ -16,6 +18,8 @@ from otel_budget._util.money import to_usd
 from otel_budget._util.sync import current_worker
 
 NOTHING_HELD = 0, 0
+
+_ids = itertools.count()
 
 
 class Budget:
@@ -34,6 +38,7 @@ class Budget:
     inherited = False  # made before a fork, in the parent
     untraced = False
     has_runs = False
+    wrapped_up = False  # a turn was sent with tools off, since it had to be the last
     raised = False  # an error has told the program about `stopped`
     span: Any = None  # an open run's, for events
     unpriced_calls = 0
@@ -45,8 +50,9 @@ class Budget:
         self.cost = self.input_tokens = self.output_tokens = self.turns = 0
         self.held_cost = self.held_tokens = 0
         self.holds: set[Hold] = set()
+        self.id = next(_ids)
         if kind == "run":
-            self.last_worker = current_worker()
+            self.last_worker, self.by_model = current_worker(), {}
 
     def open_queue(self) -> WaitQueue:
         queue: WaitQueue = self.queue or vars(self).setdefault("queue", WaitQueue())
@@ -95,6 +101,9 @@ class Budget:
         between `calls`. By default `held` is what the calls in flight hold.
         """
         held_cost, held_tokens = held or (self.held_cost, self.held_tokens)
+        if demand.kept_back is not None:
+            kept_cost, kept_tokens = demand.kept_back.get(self) or demand.kept_back[None]
+            held_cost, held_tokens = held_cost + kept_cost, held_tokens + kept_tokens
         room = self.room_for_cost(demand, held_cost, usable, calls)
         if (limit := self.limits.max_total_tokens) is None:
             return room
@@ -111,6 +120,7 @@ class Budget:
         return spare * 1000 // demand.output_rate if demand.output_rate else UNLIMITED
 
     def tightest_setting(self, demand: Demand) -> str:
+        demand = replace(demand, kept_back=None)
         by_cost = self.room_for_cost(demand, 0)
         return "max_cost" if by_cost <= self.room(demand, NOTHING_HELD) else "max_total_tokens"
 

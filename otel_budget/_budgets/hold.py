@@ -6,7 +6,7 @@ import asyncio
 import sys
 import time
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from otel_budget._budgets.wait_queue import STUCK_SECONDS
 from otel_budget._util.sync import running_loop
@@ -29,7 +29,10 @@ class Demand:
     lowered_at_most: int = UNLIMITED  # the largest maximum that we may write on the request
     rough: bool = False  # the input is a cheap, high bound
     floor: int = 0  # the call would rather wait than take a share with less output than this
+    is_repeatable: bool = False  # nobody sees its answer before it is complete, and it has no other effect
     cut_risk: float = 0.0  # the chance that a share cuts the answer, for a call that can then be sent again
+    # The cost and tokens that the call must leave in each budget, for agents' last turns. None stands for any other.
+    kept_back: dict[Any, tuple[int, int]] | None = None
 
     def cost(self, output: int) -> int:
         return self.input_cost - (-output * self.output_rate // 1000)
@@ -58,6 +61,7 @@ class Hold:
     reply: OpenReply | None = None
     loop: asyncio.AbstractEventLoop | None = None  # of an async call
     deferred = False  # the work goes on at the provider, for hours maybe
+    calls_inside = 0  # those of a tool's body that are being admitted, and so cannot wait for the tool to end
     is_share = False  # the call could have had a longer answer, had it been alone
     may_be_discarded = False  # if its share cuts the answer, the call is sent again
     _pinged_at: float | None = None
@@ -72,7 +76,9 @@ class Hold:
     def worth_waiting_for(self, worker: int | None) -> bool:
         """Whether the call will end soon, while the thread or task `worker` does nothing but wait."""
         reply = self.reply
-        return not self.deferred and (reply is None or reply.can_end_without(worker)) and not self._loop_is_stuck()
+        if self.deferred or self.calls_inside:
+            return False
+        return (reply is None or reply.can_end_without(worker)) and not self._loop_is_stuck()
 
     def read_ahead(self, only_if_idle: bool = False) -> None:
         if (reply := self.reply) is not None:

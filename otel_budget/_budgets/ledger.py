@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 from otel_budget._budgets.budget import Budget
 from otel_budget._budgets.decision import Send, Verdict, decide
 from otel_budget._budgets.hold import Demand, Hold
 from otel_budget._budgets.wait_queue import Waiter
+from otel_budget._config.limits import Limits
+from otel_budget._errors import ErrorAgent
 from otel_budget._usage import Charge
 from otel_budget._util.background import after_fork, fork_safe_lock
 
@@ -85,6 +89,56 @@ def note_answer(budget: Budget, model: str, length: int) -> None:
     if model not in budget.answers:
         budget.answers[model] = deque(maxlen=_ANSWERS_KEPT)
     budget.answers[model].append(length)
+
+
+def set_limits(budget: Budget, limits: Limits) -> None:
+    budget.limits = limits
+    budget.wake()
+
+
+def extend(budget: Budget, more: Mapping[str, int]) -> None:
+    """Add to the limits that are set. Thresholds above the share that is now used will be announced again."""
+    with LOCK:
+        raised: dict[str, Any] = {
+            name: limit + amount for name, amount in more.items() if (limit := getattr(budget.limits, name)) is not None
+        }
+        budget.limits = replace(budget.limits, **raised)
+        budget.announced = min(budget.announced, budget.utilization() or 0)
+    budget.wake()
+
+
+def mark_stopped(budget: Budget, error: ErrorAgent, *, dry_run: bool = False, raised: bool = True) -> bool:
+    """Keep a budget's first error, and return whether this is it. `raised` says that the program is told of it."""
+    budget.raised = budget.raised or (raised and not dry_run)
+    if (budget.would_stop if dry_run else budget.stopped) is not None:
+        return False
+    if budget.kind != "run":  # it may outlive the error by far, and must not keep a traceback's prompts alive
+        error, fields = type(error)(*error.args), vars(error)
+        vars(error).update(fields, response=None, run=None)
+    setattr(budget, "would_stop" if dry_run else "stopped", error)
+    return True
+
+
+def mark_raised(budget: Budget) -> None:
+    budget.raised = True
+
+
+def mark_wrapped_up(budget: Budget) -> None:
+    budget.wrapped_up = True
+
+
+def mark_inherited(budget: Budget) -> None:
+    budget.inherited = True
+
+
+def open_run(budget: Budget, span: object, outermost: Budget) -> None:
+    budget.span, outermost.has_runs = span, True
+
+
+def close_run(budget: Budget) -> Any:
+    """Returns the run's span."""
+    span, budget.span = budget.span, None
+    return span
 
 
 def mark_announced(budget: Budget, fraction: float) -> float:

@@ -105,13 +105,9 @@ def note_stop(
 ) -> ErrorAgent:
     """Mark the budget and the runs inside it as stopped, and count it. With `parent`, nothing was sent: add a span."""
     inside = budget is not None and budget.kind == "run" and budget in scope.budgets
-    field = "would_stop" if dry_run else "stopped"
-    first = False
+    error.run, first = scope.run_of(budget), False
     for stopped in scope.budgets[scope.budgets.index(budget) :] if inside else scope.budgets:
-        stopped.raised = stopped.raised or (raised and not dry_run)
-        if getattr(stopped, field) is None:
-            first = True
-            setattr(stopped, field, error if stopped.kind == "run" else _without_references(error))
+        first |= ledger.mark_stopped(stopped, error, dry_run=dry_run, raised=raised)
     with guard("recording a refusal"):
         for observer in () if dry_run else state.observers:
             observer.stopped(budget, error)
@@ -136,10 +132,3 @@ def _add_refusal_span(scope: Scope, error: ErrorAgent, parent: Span, model: str,
     )
     span.set_status(StatusCode.ERROR, str(error))
     span.end()
-
-
-def _without_references(error: ErrorAgent) -> ErrorAgent:
-    """A trace's budget may outlive it by far, and must not keep a traceback's prompts alive."""
-    bare = type(error)(*error.args)
-    vars(bare).update(vars(error), response=None)
-    return bare

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from dataclasses import replace
 from functools import cached_property
-from threading import get_ident
 
 from opentelemetry.trace import Span
 
@@ -16,7 +16,9 @@ from otel_budget._budgets.hold import UNLIMITED, Demand, Hold
 from otel_budget._budgets.quotas.reservation import QuotaReservation
 from otel_budget._budgets.wait_queue import Waiter
 from otel_budget._calls import accounting, stops, thresholds
+from otel_budget._calls.approval import Approval
 from otel_budget._calls.dry_run import Prediction
+from otel_budget._calls.final_answer import Turn
 from otel_budget._calls.scope import Scope
 from otel_budget._calls.sizing import Sizing, UnknownSize
 from otel_budget._calls.state import state
@@ -29,6 +31,9 @@ from otel_budget._util.background import garbage
 from otel_budget._util.sync import current_worker, running_loop
 
 _TOO_SHORT = 1_024  # with a cheaper model at hand, an answer held to less than this does not fit
+
+# The holds of the paid tools whose bodies are running here.
+ENCLOSING_HOLDS: ContextVar[tuple[Hold, ...]] = ContextVar("otel_budget_enclosing_holds", default=())
 
 
 class Admission(ledger.Entry):
@@ -52,6 +57,9 @@ class Admission(ledger.Entry):
     rejects_maximum = False  # the host takes the request only with the caller's own maximum, or none
 
     may_wait = True
+    turn: Turn | None = None  # with `final_answer`
+    _without_tools: Json = NOTHING
+    _approval: Approval | None = None
     _waiting: Waiting | None = None
     _waiter: Waiter | None = None
 
@@ -66,15 +74,21 @@ class Admission(ledger.Entry):
 
     async def admit(self, turns: int) -> None:
         """Sets `hold`, or raises with nothing held."""
-        self.hold = None
+        self.hold, enclosing = None, ENCLOSING_HOLDS.get()
+        for hold in enclosing:
+            hold.calls_inside += 1
         try:
             self._prepare()
+            if turns and self.scope.policy.final_answer:
+                self._begin_turn()
             while (verdict := await self._try(turns)) is not None:
                 await self._wait(verdict)
         except BaseException:
             self.give_back()
             raise
         finally:
+            for hold in enclosing:
+                hold.calls_inside -= 1
             if (waiting := self._waiting) is not None:
                 waiting.waiter.leave()
                 self._waiting = self._waiter = None
@@ -119,6 +133,44 @@ class Admission(ledger.Entry):
         model = self.sizing.request.model
         return accounting.note_stop(self.scope, budget, error, self._parent, model, dry_run=dry_run)
 
+    async def ask_for_more(self, budget: Budget, error: ErrorAgent) -> bool:
+        """Give the error to the `on_limit` function, if there is one. Returns whether to decide again."""
+        if self._waiter is not None:
+            self._waiter.leave()
+        self._approval = self._approval or Approval(self.scope, self._is_async)
+        if not await self._approval.ask(budget, error):
+            return False
+        self._prepare()
+        return True
+
+    def make_last_turn(self, budget: Budget) -> None:
+        """Turn tools off, because of this budget's limit."""
+        assert self.turn is not None
+        self.turn.make_last()
+        self._edit(self._without_tools)
+        budgets = self.scope.budgets
+        for run in budgets[budgets.index(budget) if budget in budgets else 0 :]:
+            ledger.mark_wrapped_up(run)
+
+    def _begin_turn(self) -> None:
+        sizing = self.sizing
+        edits = sizing.api.without_tools(sizing.request, sizing.endpoint)
+        if edits and not self.scope.policy.dry_run and self.editable:
+            self.turn, self._without_tools = Turn(self.scope, sizing), edits
+
+    async def _plan_turn(self, turn: Turn, budgets: Sequence[Budget]) -> bool:
+        """Make this turn the last if it must be, and keep back what later ones need. True means decide again."""
+        if self.reserves and self.sizing.careful_input is None:  # other agents go by what this one is owed
+            self.sizing.measure()
+            return True
+        if not turn.is_last and (found := turn.limit_in_the_way(budgets, self.demand)) is not None:
+            what = f"The next call to {self.demand.model} would have to be the last"
+            if not await self.ask_for_more(found[0], refusals.limit_error(*found, what)):
+                self.make_last_turn(found[0])
+            return True
+        self.demand.kept_back = turn.kept_back(budgets) if self.reserves else None
+        return False
+
     def _prepare(self) -> None:
         self._enforced: list[Budget] = []
         self._dry_run: list[Budget] = []
@@ -157,7 +209,7 @@ class Admission(ledger.Entry):
         """Returns what to wait for, or None once the call holds."""
         loop = running_loop()
         may_wait = self.may_wait and (self._is_async or loop is None)
-        worker = (get_ident() if loop is None else current_worker()) if may_wait else None
+        worker = current_worker() if may_wait else None
         while True:
             budgets = self._enforced
             for reservation in self.reservations:
@@ -169,6 +221,8 @@ class Admission(ledger.Entry):
                 demand = self.demand = self._demand(turns)
             except UnknownSize as unknown:
                 demand = self.demand = self._demand_of_unknown_size(turns, unknown)
+            if self.turn is not None and await self._plan_turn(self.turn, budgets):
+                continue
             probing = self.rates is None and self.cost_limit is not None
             if probing and (wait := self._wait_for_price(worker)) is not None:
                 return wait
@@ -193,7 +247,9 @@ class Admission(ledger.Entry):
                 self.sizing.measure()
             elif verdict.setting != "max_cost" or not self._fall_back():
                 thresholds.announce_refusal(verdict.budget, verdict.setting, self._parent)
-                raise self.stop(verdict.budget, self._refusal(verdict))
+                error = self._refusal(verdict)
+                if verdict.setting == "busy" or not await self.ask_for_more(verdict.budget, error):
+                    raise self.stop(verdict.budget, error)
 
     def _demand(self, turns: int) -> Demand:
         sizing, policy = self.sizing, self.scope.policy
@@ -259,6 +315,9 @@ class Admission(ledger.Entry):
                 if not isinstance(verdict, Send) or verdict.output < hold.output:
                     return False
                 if self.scope.policy.fallback and self._would_fall_back(reservation.budgets):
+                    return False
+                turn = self.turn
+                if turn is not None and not turn.is_last and turn.limit_in_the_way(reservation.budgets, self.demand):
                     return False
         return True
 

@@ -21,6 +21,7 @@ class AppRequest:
 
     answered = False  # its response has been sent
     ended = False  # its background tasks have run as well
+    own_call: Any = None  # the call of this process that sent it, if one did
     messages: Any = None  # on a WebSocket, what starts a new request for each message
 
     def __init__(self, outer: AppRequest | None, is_http: bool) -> None:

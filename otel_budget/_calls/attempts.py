@@ -48,7 +48,9 @@ async def send(call: Call, sender: Sender, receiver: Receiver) -> Any:
                 status = sender.status(response)
             except BaseException as error:
                 call.phase = Phase.LOST if call.phase is Phase.LOST or failures.may_be_billed(error) else Phase.FAILED
-                if (rejection := failures.rejection_in(error)) is None or not _is_worth_repeating(call, rejection):
+                if (rejection := failures.rejection_in(error)) is None or not await _is_worth_repeating(
+                    call, rejection
+                ):
                     raise
                 edits = await call.admit()
                 continue
@@ -57,9 +59,12 @@ async def send(call: Call, sender: Sender, receiver: Receiver) -> Any:
                 response = await sender.receive(response, receiver)
                 if call.answer.streamed:
                     return response
-                if call.answer.reply.cut and call.prepare_resend() and (again := await _admit_resend(call)) is not None:
-                    edits = again
-                    continue
+                if call.answer.reply.cut and await call.prepare_resend():
+                    try:
+                        edits = await call.admit()
+                        continue
+                    except ErrorAgent as refusal:  # the caller gets it with the answer that was cut
+                        call.answer.stop = refusal
                 receiver.finish()
                 return response
             call.answer.reply.error = str(status)
@@ -68,7 +73,7 @@ async def send(call: Call, sender: Sender, receiver: Receiver) -> Any:
             if not edits or not failures.is_rejection(status):
                 return response
             response, text = await sender.read_error(response)
-            if not _is_worth_repeating(call, Rejection(status, text)):
+            if not await _is_worth_repeating(call, Rejection(status, text)):
                 return response
             edits = await call.admit()
     except BaseException as error:
@@ -93,25 +98,16 @@ async def send_once(call: Call, sender: Sender) -> Any:
     return response
 
 
-def _is_worth_repeating(call: Call, rejection: Rejection) -> bool:
+async def _is_worth_repeating(call: Call, rejection: Rejection) -> bool:
     """Raises the limit's error if the rejection only says that our maximum cut the answer."""
     if not rejection.reports_cut():
         return call.edits.withdraw(rejection)
     if not call.lowered:
         return False
     call.phase, call.answer.reply.cut, call.answer.reply.error = Phase.ANSWERED, True, None
-    if call.prepare_resend():
+    if await call.prepare_resend():
         return True
     call.finish()
     if call.answer.stop is not None:
         raise call.answer.stop
     return False
-
-
-async def _admit_resend(call: Call) -> Json | None:
-    """If it is refused, the caller gets that error with the answer that was cut."""
-    try:
-        return await call.admit()
-    except ErrorAgent as error:
-        call.answer.stop = error
-        return None

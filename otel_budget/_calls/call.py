@@ -12,8 +12,8 @@ from typing import Any
 from opentelemetry.trace import Span
 
 from otel_budget._budgets import ledger, refusals
-from otel_budget._budgets.budget import NOTHING_HELD
-from otel_budget._budgets.hold import OpenReply
+from otel_budget._budgets.budget import NOTHING_HELD, Budget
+from otel_budget._budgets.hold import Hold, OpenReply
 from otel_budget._calls import accounting, bill, charged_calls, failures, profiles, repeats, stops
 from otel_budget._calls.admission import Admission
 from otel_budget._calls.answer import Answer
@@ -63,6 +63,7 @@ class Call:
     phase = Phase.NEW
     charged_call: charged_calls.ChargedCall | None = None
     sent_at = 0.0
+    _resends = 0
 
     def __init__(
         self, sizing: Sizing, scope: Scope, parent: Span, is_async: bool, can_edit: Callable[[], bool] = never
@@ -142,19 +143,23 @@ class Call:
         if self.admission.hold is not None:
             self.admission.hold.reply = stream
 
-    def prepare_resend(self) -> bool:
-        """If only its share cut the answer, and clearly more room is left, charge it and get ready to ask again."""
+    async def prepare_resend(self) -> bool:
+        """If our maximum cut the answer and another attempt could do better, charge this one and return True."""
         admission = self.admission
-        hold = admission.hold
-        if hold is None or not hold.may_be_discarded or not self._was_cut(self.answer.reply):
+        hold, tight, turn = admission.hold, admission.tight, admission.turn
+        if hold is None or tight is None or not self._was_cut(self.answer.reply) or not admission.demand.is_repeatable:
             return False
         self._settle(())
-        if not self._more_room_is_left(hold.output):
+        if (hold.is_share and self._more_room_is_left(hold.output)) or await self._is_allowed_more(tight, hold):
+            admission.cut_at = hold.output
+        elif turn is not None and not turn.is_last:  # what was kept back for the last turn is still there
+            admission.make_last_turn(tight)
+        else:
             return False
-        admission.cut_at = hold.output
+        self._resends += 1
         with guard("recording a resend"):
             wasted = to_usd(sum(charge.cost for charge in self.charges))
-            self.span.span.set_attributes({"otel_budget.resends": 1, "otel_budget.resend.cost_usd": wasted})
+            self.span.span.set_attributes({"otel_budget.resends": self._resends, "otel_budget.resend.cost_usd": wasted})
         return True
 
     def finish(self, error: BaseException | None = None, charges: Sequence[Charge] | None = None) -> None:
@@ -170,7 +175,7 @@ class Call:
 
     def end_span(self, error: BaseException | None, tools: Sequence[str] = ()) -> None:
         admission = self.admission
-        if admission.waited or admission.tight is not None or admission.cut_at is not None:
+        if admission.waited or admission.tight is not None or admission.turn is not None or self._resends:
             with guard("recording a call"):
                 self.span.span.set_attributes(_effects_of_limits(admission))
         self.span.end(admission.sizing, self.answer, self.charges, tools, error)
@@ -185,7 +190,9 @@ class Call:
             watches_repeats = repeats.are_watched(admission.budgets)
             answer.choices, answer.hides_usage = admission.sizing.request.choices, self.edits.asks_for_usage
             answer.outlives_reader = admission.sizing.endpoint.keeps_generating
-            answer.needs_every_event = answer.needs_text or watches_repeats or bool(self.scope.listeners)
+            answer.needs_every_event = (
+                answer.needs_text or watches_repeats or bool(self.scope.listeners or admission.turn)
+            )
             if watches_repeats or self.lowered:
                 answer.is_unacceptable = self._is_unacceptable
 
@@ -206,6 +213,11 @@ class Call:
             if may_stop and answer.stop is None and self.phase is Phase.ANSWERED:
                 answer.stop = self._stop_for(answer.reply, bool(tools))
         finally:
+            if admission.turn is not None:
+                reply = answer.reply
+                admission.turn.end(
+                    reply.tokens.input if reply.tokens else None, reply.has_tool_calls or not reply.final
+                )
             was_sent, self.phase = self.phase is not Phase.NEW, Phase.ENDED
             answer.is_unacceptable = answer.estimate_output = None  # a cycle would keep the prompt alive
             if was_sent:
@@ -253,7 +265,7 @@ class Call:
         else:
             seen = answer.estimate_output() if answer.estimate_output else output_seen(reply)
         charges = bill.charges_for(admission, admission.hold, reply, seen, seconds)
-        self.charged_call = charged_calls.note_hooked(self.parent, self.span.span, reply.id, charges)
+        self.charged_call = charged_calls.note_hooked(self.parent, self.span.span, reply.id, charges, self.scope)
         if not (reply.final or reply.cut) or not sizing.api.turns:
             return charges, None
         tokens, profile = charges[0].tokens, sizing.profile
@@ -275,6 +287,11 @@ class Call:
         wanted = min(stops.clearly_more(output), demand.output)
         budgets = [budget for budget in self.admission.limited() if not budget.limits.dry_run]
         return all(budget.room(demand, NOTHING_HELD) >= wanted for budget in budgets)
+
+    async def _is_allowed_more(self, budget: Budget, hold: Hold) -> bool:
+        error = stops.cut_by_limit(budget, self.admission.demand, hold.output, hold.is_share)
+        error.response = self.answer.document
+        return await self.admission.ask_for_more(budget, error) and self._more_room_is_left(hold.output)
 
     def _stop_for(self, reply: Reply, asks_for_tools: bool) -> ErrorAgent | None:
         """The error to raise in place of a reply that has been paid for."""
@@ -312,6 +329,8 @@ def _effects_of_limits(admission: Admission) -> dict[str, Any]:
         attributes["otel_budget.wait"] = admission.waited
     if admission.tight is not None:
         attributes["otel_budget.lowered"] = True
+    if admission.turn is not None and admission.turn.is_last:
+        attributes[names.WRAPPED_UP] = True
     if maximum := admission.maximum or admission.sizing.request.max_output:
         attributes["gen_ai.request.max_tokens"] = maximum
     return attributes

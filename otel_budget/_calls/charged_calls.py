@@ -13,7 +13,7 @@ from typing import NamedTuple
 from opentelemetry.trace import INVALID_SPAN, Span
 
 from otel_budget._calls import traces
-from otel_budget._calls.scope import Scope, here
+from otel_budget._calls.scope import Scope
 from otel_budget._telemetry import names
 from otel_budget._usage import Charge, Tokens
 
@@ -47,11 +47,8 @@ class ChargedCall:
 _latest: deque[ChargedCall] = deque(maxlen=1_000)
 
 
-def note_hooked(
-    parent: Span, own: Span, reply_id: str | None, charges: Sequence[Charge], scope: Scope | None = None
-) -> ChargedCall:
+def note_hooked(parent: Span, own: Span, reply_id: str | None, charges: Sequence[Charge], scope: Scope) -> ChargedCall:
     """A hook has charged a call. `own` is its span, and `parent` and `scope` are those in which it was made."""
-    scope = scope or here()[0]
     origin = Origin(scope.owner, scope.trace_id)
     charged_call = ChargedCall(names.SCOPE, origin, reply_id, charges, own is not INVALID_SPAN)
     _latest.append(charged_call)

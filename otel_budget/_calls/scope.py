@@ -40,6 +40,13 @@ class Scope:
     request_budgets: tuple[Budget, ...] = ()  # on a run of BudgetMiddleware's: its budget, then one for each limit
     ended: bool = False
 
+    def run_of(self, budget: Budget | None) -> Any:
+        """The run that this budget belongs to, or else the innermost."""
+        scope: Scope | None = self
+        while scope is not None and budget is not scope.budgets[-1] and budget not in scope.request_budgets:
+            scope = scope.parent
+        return (scope or self).run
+
 
 class Link:
     """The enclosing runs, and the span to use where OpenTelemetry's own context has none."""

@@ -79,6 +79,7 @@ class Sizing:
                 demand.floor = UNLIMITED
             else:
                 demand.floor, demand.cut_risk = profile.floor(stream=False), profile.cut_risk()
+                demand.is_repeatable = True
             return demand
         tokens = prompt.bound(request.model) + self._added_input() + _HIDDEN_PROMPT
         if (
@@ -206,7 +207,7 @@ class Sizing:
         """Identifies a chat by how it begins, in a time that does not depend on its length."""
         system, messages = self.request.body.get("system"), self.request.body.get(self.api.conversation_field)
         starts = [system, *(messages[:2] if type(messages) is list else [messages])]
-        return hash((self.endpoint.url, self.request.model, *map(_ends_of_first_text, starts)))
+        return hash((self.endpoint.url, self.request.model, *map(ends_of_first_text, starts)))
 
     def _survey(self) -> Prompt:
         api, request = self.api, self.request
@@ -257,7 +258,7 @@ class Sizing:
         return tokens
 
 
-def _ends_of_first_text(value: object) -> tuple[int, str, str] | None:
+def ends_of_first_text(value: object) -> tuple[int, str, str] | None:
     while value and not isinstance(value, str):
         if type(value) is dict:
             value = value.get("content") or value.get("parts") or value.get("text")

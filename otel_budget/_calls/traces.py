@@ -12,6 +12,7 @@ from typing import Any
 
 from opentelemetry.trace import INVALID_SPAN_CONTEXT, NonRecordingSpan, Span
 
+from otel_budget._budgets import ledger
 from otel_budget._budgets.budget import Budget
 from otel_budget._budgets.ledger import LOCK
 from otel_budget._calls.state import state
@@ -69,8 +70,9 @@ class TraceBudget(Budget):
 
     own_limits: Limits | None = None
 
-    def take_limits(self) -> None:
-        self.limits = state.settings.limits.tightened(self.own_limits) if self.own_limits else state.settings.limits
+    def take_limits(self, own_limits: Limits | None = None) -> None:
+        own = self.own_limits = own_limits or self.own_limits
+        ledger.set_limits(self, state.settings.limits.tightened(own) if own else state.settings.limits)
 
 
 class DisabledSpan(NonRecordingSpan):
@@ -151,8 +153,7 @@ def budget_of(span: Span, trace_id: int) -> TraceBudget | None:
             return None
         budget = budget_by_id(trace_id)
     if node.limits is not budget.own_limits and node.limits is not None:
-        budget.own_limits = node.limits
-        budget.take_limits()
+        budget.take_limits(node.limits)
     if root is not _OUR_CALL:
         root.budget = budget
     if _last_used.get() is not budget:
@@ -202,7 +203,7 @@ def describes_model_call(attributes: Mapping[str, Any], tracer: str) -> bool:
 
 def _mark_inherited() -> None:
     for budget in _all():
-        budget.inherited = True
+        ledger.mark_inherited(budget)
 
 
 after_fork(_mark_inherited)

@@ -50,7 +50,8 @@ class OtherLimitOptions(TypedDict, total=False):
     max_total_tokens: int | None
     max_repeats: int | None
     max_output_tokens: int | None
-    on_limit: Literal["raise", "warn"]
+    on_limit: Literal["raise", "warn"] | Callable[[Any], object]
+    final_answer: bool
     thresholds: Sequence[float] | float
     on_threshold: Callable[[Threshold], object] | None
     fallback: Mapping[str, str] | None
@@ -72,7 +73,8 @@ class Limits:
     max_total_tokens: int | None = None
     max_repeats: int | None = None
     max_output_tokens: int | None = None
-    on_limit: str = "raise"
+    on_limit: str | Callable[[Any], object] = "raise"
+    final_answer: bool = False
     thresholds: tuple[float, ...] = (0.8,)
     on_threshold: Callable[[Threshold], object] | None = None
     fallback: Mapping[str, str] = field(default_factory=dict)
@@ -89,9 +91,12 @@ class Limits:
         object.__setattr__(self, "binds", reserves or self.max_turns is not None or self.max_repeats is not None)
         object.__setattr__(self, "dry_run", self.on_limit == "warn")
         share = self.thresholds[0] if self.thresholds else None
-        ceilings = self.max_cost, self.max_total_tokens, self.max_turns
-        first = [math.inf if limit is None or share is None else int(limit * share) - 1 for limit in ceilings]
+        first = [math.inf if limit is None or share is None else int(limit * share) - 1 for limit in self.ceilings]
         object.__setattr__(self, "first_threshold", tuple(first))
+
+    @property
+    def ceilings(self) -> tuple[int | None, ...]:
+        return self.max_cost, self.max_total_tokens, self.max_turns
 
     def for_child(self, **checked: Any) -> Limits:
         """A budget inside this one has its own ceilings, and inherits how to act on them."""
@@ -121,6 +126,12 @@ def _fraction(name: str, value: Any) -> float:
     return float(value)
 
 
+def _on_limit(name: str, value: Any) -> Any:
+    if not callable(value) and not (isinstance(value, str) and value.lower() in ("raise", "warn")):
+        raise values.wrong(name, "'raise' or 'warn', or a function", value)
+    return value if callable(value) else value.lower()
+
+
 def _fallback(name: str, value: Any) -> dict[str, str]:
     cheaper = {model: values.text(f"{name}[{model!r}]", other) for model, other in values.table(name, value).items()}
     for first in cheaper:
@@ -140,7 +151,8 @@ CEILINGS: dict[str, values.Check[Any]] = {
 }
 _INHERITED: dict[str, values.Check[Any]] = {
     "max_output_tokens": values.optional(values.positive_count),
-    "on_limit": values.one_of("raise", "warn"),
+    "on_limit": _on_limit,
+    "final_answer": values.flag,
     "thresholds": lambda name, value: tuple(sorted(set(values.several(_fraction)(name, value)))),
     "on_threshold": values.optional(values.function),
     "fallback": values.or_empty(_fallback, {}),

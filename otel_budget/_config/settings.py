@@ -20,6 +20,7 @@ from otel_budget._config.quota import Quota, check_quota
 from otel_budget._config.store_url import check_store_url
 
 ENV_PREFIX = "OTEL_BUDGET_"
+NEEDS_EDITS = "final_answer turns tools off in the last request, so it cannot be used with edit_requests=False"
 _CAPTURE = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
 
 
@@ -114,6 +115,8 @@ def load_settings(arguments: Mapping[str, Any]) -> Settings:
     checked = _read_file(values.path("config", config)) if config else {}
     checked |= _read_environment() | values.check_all(_CHECKS, given)
     limits = Limits(**{name: checked.pop(name) for name in LIMIT_CHECKS if name in checked})
+    if limits.final_answer and checked.get("edit_requests") is False:
+        raise values.SettingError(NEEDS_EDITS)
     capture = os.environ.get(_CAPTURE, "").strip().upper()
     return Settings(
         limits,

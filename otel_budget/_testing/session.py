@@ -12,6 +12,7 @@ from typing import Any, Unpack, cast
 
 from otel_budget._api.block import RunBlock
 from otel_budget._api.run import Run
+from otel_budget._budgets import ledger
 from otel_budget._calls.scope import LINK, surroundings
 from otel_budget._calls.state import state
 from otel_budget._config import values
@@ -247,7 +248,8 @@ class AmbientSession:
     def close(self) -> None:
         """Does not raise for a limit that was passed: whoever opened it judges that."""
         state.ambient = self._outer
-        self.budget.raised = self.session._scope.budgets[0].raised = True
+        ledger.mark_raised(self.budget)
+        ledger.mark_raised(self.session._scope.budgets[0])
         self.session._close(None)
 
 

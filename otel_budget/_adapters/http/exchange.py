@@ -10,7 +10,7 @@ from otel_budget._adapters.http import bodies, replies, results, signatures
 from otel_budget._adapters.http.client import Edited, HttpRequest
 from otel_budget._adapters.http.recognition import Target, looks_like_model_request, sdk_behind, target_of
 from otel_budget._adapters.http.sdk_call import Hint, Refusal, SdkCall, announced, current_sdk_call, inside_sdk
-from otel_budget._calls import attempts
+from otel_budget._calls import attempts, own_endpoint
 from otel_budget._calls.answer import Answer, Receiver
 from otel_budget._calls.call import Call, Phase, never, refuse_if_limited
 from otel_budget._calls.deferred.batch_size import BatchSizing
@@ -154,7 +154,15 @@ class Exchange:
         self._edited = self._handed_down = self._apply(edits) if edits else None
         if self._sdk is not None and self._sdk.on_send is not None:
             self._sdk.on_send(self.call, self._request.native)
-        return await self._request.send(self._edited)
+        if self._target.endpoint.known or self._content is None:
+            return await self._request.send(self._edited)
+        request, content = self._request, self._content_handed_down() or b""
+        address = request.origin.partition("//")[2], request.target.partition("?")[0], str(len(content))
+        own_endpoint.in_flight[self.call] = address
+        try:
+            return await request.send(self._edited)
+        finally:
+            own_endpoint.in_flight.pop(self.call, None)
 
     def status(self, response: Any) -> int:
         return self._request.status(response)
@@ -238,6 +246,8 @@ class Exchange:
     def _open(self, may_wait: bool, is_retry: bool = False) -> Receiver | None:
         """None if we failed to read the request, and no limit needs us to."""
         scope, parent = here()
+        if (outer := own_endpoint.served()) is not None:
+            scope = own_endpoint.take_over(outer, scope)
         try:
             sizing = self._size()
         except Exception as fault:

@@ -14,6 +14,8 @@ Send = Callable[[Message], Awaitable[None]]
 
 _LAST_PARTS = "http.response.body", "http.response.pathsend", "http.response.zerocopysend"
 
+_ADDRESS_HEADERS = b"content-length", b"host"
+
 
 async def serve_asgi(
     app: Callable[..., Awaitable[None]],
@@ -45,8 +47,8 @@ async def _serve_http(
     send: Send,
     open_run: Callable[[], RequestRun] | None,
 ) -> None:
-    lengths = (value.decode("latin-1") for name, value in scope.get("headers", ()) if name == b"content-length")
-    serving = start_request(scope.get("path", ""), next(lengths, None))
+    headers = {name: value.decode("latin-1") for name, value in scope.get("headers", ()) if name in _ADDRESS_HEADERS}
+    serving = start_request(scope.get("path", ""), *map(headers.get, _ADDRESS_HEADERS))
 
     async def send_and_note(message: Message) -> None:
         if message["type"] in _LAST_PARTS and not message.get("more_body"):

@@ -11,6 +11,7 @@ from otel_budget._adapters.servers.bodies import follow_body
 from otel_budget._adapters.servers.request import Serving, start_request
 from otel_budget._adapters.servers.websocket import Messages
 from otel_budget._adapters.servers.wsgi import serve_wsgi
+from otel_budget._calls import own_endpoint
 from otel_budget._calls.app_request import current_request
 from otel_budget._calls.state import state
 from otel_budget._util.patch import Args, for_both, on_import, patch
@@ -25,6 +26,7 @@ def hook_servers() -> None:
     on_import("starlette.applications", lambda module: patch(module.Starlette, "__call__", _starlette))
     on_import("aiohttp.web_protocol", lambda module: patch(module.RequestHandler, "_handle_request", _aiohttp))
     on_import("aiohttp.web_ws", lambda module: patch(module.WebSocketResponse, "receive", _aiohttp_message))
+    on_import("http.server", lambda module: patch(module.BaseHTTPRequestHandler, "parse_request", _http_server))
     on_import("celery.signals", _hook_celery)
     on_import("streamlit.runtime.scriptrunner.script_runner", _hook_function("exec_func_with_error_handling"))
     on_import("awslambdaric.bootstrap", _hook_function("handle_event_request"))
@@ -38,6 +40,17 @@ def _starlette(wrapped: Any, _app: Any, args: Args, kwargs: dict[str, Any]) -> A
     return serve_asgi(wrapped, *args, **kwargs) if state.instrumented else wrapped(*args, **kwargs)
 
 
+def _http_server(wrapped: Any, handler: Any, args: Args, kwargs: dict[str, Any]) -> Any:
+    """This only notices a call from this process. Werkzeug's and Django's development servers come through here too."""
+    is_valid = wrapped(*args, **kwargs)
+    call = None
+    if is_valid and own_endpoint.in_flight:
+        headers = handler.headers
+        call = own_endpoint.claim(headers["Host"], handler.path.partition("?")[0], headers["Content-Length"])
+    own_endpoint.SERVED.set(call)
+    return is_valid
+
+
 def _hook_django(module: Any) -> None:
     """WSGI, ASGI and the test clients all come through these two."""
     patch(module.BaseHandler, "get_response", _django)
@@ -46,7 +59,7 @@ def _hook_django(module: Any) -> None:
 
 def _get_response(is_async: bool, wrapped: Any, _handler: Any, args: Args, kwargs: dict[str, Any]) -> Any:
     async def serve(request: Any) -> Any:
-        serving = start_request(request.path, request.META.get("CONTENT_LENGTH") or None)
+        serving = start_request(request.path, request.META.get("CONTENT_LENGTH"), request.META.get("HTTP_HOST"))
         with serving:
             response = await wrapped(request) if is_async else wrapped(request)
         if not follow_body(serving, response):
@@ -63,7 +76,7 @@ async def _aiohttp(wrapped: Any, _handler: Any, args: Args, kwargs: dict[str, An
     if not state.instrumented:
         return await wrapped(*args, **kwargs)
     request = args[0]
-    serving = start_request(request.path, request.headers.get("Content-Length"))
+    serving = start_request(request.path, request.headers.get("Content-Length"), request.headers.get("Host"))
     if "Upgrade" in request.headers:
         return await Messages(serving).serve(partial(wrapped, *args, **kwargs))
     with serving:

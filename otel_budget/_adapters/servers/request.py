@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 from opentelemetry.trace import INVALID_SPAN
 
+from otel_budget._calls import own_endpoint
 from otel_budget._calls.app_request import REQUEST, AppRequest, current_request
 from otel_budget._calls.scope import LINK, Link, surroundings
 from otel_budget._calls.state import state
@@ -73,8 +74,10 @@ def restore(token: Token[Any]) -> None:
         token.var.reset(token)
 
 
-def start_request(path: str | None = None, content_length: str | None = None, *, separate: bool = False) -> Serving:
-    """Begin a request. `path` and `content_length` are those of an HTTP request, and None for other kinds.
+def start_request(
+    path: str | None = None, content_length: str | None = None, host: str | None = None, *, separate: bool = False
+) -> Serving:
+    """Begin a request. `path`, `content_length` and `host` are those of an HTTP request, and None for other kinds.
 
     Inside a request that is still being served it shares that one's budget, unless it is `separate`. So it may be
     called several times for one HTTP request: by the framework's hook, by the middleware and by a mounted app.
@@ -86,7 +89,10 @@ def start_request(path: str | None = None, content_length: str | None = None, *,
         outer = None
     if state.settings.limits.binds and not _total_is_capped():
         log_once("no total", _NO_TOTAL)
-    return Serving(AppRequest(outer, is_http=path is not None), link)
+    request = AppRequest(outer, is_http=path is not None)
+    if outer is None and own_endpoint.in_flight:
+        request.own_call = own_endpoint.claim(host, path, content_length)
+    return Serving(request, link)
 
 
 def _total_is_capped() -> bool:

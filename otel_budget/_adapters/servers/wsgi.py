@@ -28,7 +28,7 @@ def serve_wsgi(
     app: Callable[..., Any], environ: Environ, start_response: Any, open_run: Callable[[], Work] | None = None
 ) -> Iterable[bytes]:
     path = environ.get("SCRIPT_NAME", "") + environ.get("PATH_INFO", "")
-    serving = start_request(path, environ.get("CONTENT_LENGTH") or None)
+    serving = start_request(path, environ.get("CONTENT_LENGTH"), environ.get("HTTP_HOST"))
     serving.open_run(open_run)
     with serving:
         body: Iterable[bytes] = app(environ, start_response)

@@ -11,6 +11,7 @@ from opentelemetry.trace import get_current_span, set_span_in_context
 
 from otel_budget._adapters.registry import outcomes
 from otel_budget._adapters.tracers.spans import ForeignCall, has_usage, read_foreign_span
+from otel_budget._budgets import ledger
 from otel_budget._budgets.decision import used_up
 from otel_budget._budgets.refusals import limit_error
 from otel_budget._calls import accounting, charged_calls, traces
@@ -150,7 +151,7 @@ def _charge(span: Span, node: traces.Node, call: ForeignCall) -> None:
     state.ensure_configured()
     scope = scope_under(_runs_around(node), span, node.request)
     if node.limits is not None and scope.budgets[0] is state.untraced:
-        state.untraced.limits = state.settings.limits.tightened(node.limits)
+        ledger.set_limits(state.untraced, state.settings.limits.tightened(node.limits))
     reservations = accounting.reservations_for(scope)
     rates = (node.prices or state.prices).for_reply(call.host, call.model, call.served)
     limited = accounting.has_cost_limit((*scope.budgets, state.process), reservations) is not None

@@ -7,13 +7,12 @@ import sys
 import threading
 import weakref
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
-from queue import SimpleQueue
 from typing import Any
 
 from otel_budget._calls.streams.reader import StreamReader
 from otel_budget._calls.streams.unread import in_background, read_to_end
 from otel_budget._errors import ErrorAgent
-from otel_budget._util.background import after_fork, garbage
+from otel_budget._util.background import GreenSafeQueue, after_fork, garbage
 from otel_budget._util.sync import current_worker, running_loop
 
 _END = object()
@@ -176,7 +175,7 @@ class StreamBody:
             return self._buffer is not None
 
     async def _fill(self) -> None:
-        if not self._take_over(asyncio.Queue() if self._is_async else SimpleQueue()):
+        if not self._take_over(asyncio.Queue() if self._is_async else GreenSafeQueue()):
             return
         put = self._buffer.put_nowait
         try:

@@ -1,0 +1,90 @@
+"""`tool()`: a paid tool, whose cost is held before it runs and charged after."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from contextvars import ContextVar
+from types import TracebackType
+from typing import Any, TypeVar, cast
+
+from otel_budget._api.activation import ensure_active
+from otel_budget._calls.paid_tool import PaidTool
+from otel_budget._config import values
+from otel_budget._util.sync import run_sync
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_ENTERED: ContextVar[tuple[PaidTool, ...]] = ContextVar("otel_budget_entered_tools", default=())
+
+
+class ToolBlock:
+    """What `tool()` returns: a context manager and a decorator. Each use of it is a fresh call of the tool."""
+
+    def __init__(self, name: str, cost_usd: float) -> None:
+        self._name, self._cost = values.text("name", name), values.money("cost_usd", cost_usd)
+
+    def __enter__(self) -> PaidTool:
+        return run_sync(self._enter(is_async=False))
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        *outer, innermost = _ENTERED.get()
+        _ENTERED.set(tuple(outer))
+        innermost._end(error)
+
+    async def __aenter__(self) -> PaidTool:
+        return await self._enter(is_async=True)
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self.__exit__(kind, error, traceback)
+
+    def __call__(self, function: F) -> F:
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            raise values.SettingError("tool() cannot decorate a generator. Use `with tool(...)` around the paid part")
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with self:
+                return function(*args, **kwargs)
+
+        async def call_async(*args: Any, **kwargs: Any) -> Any:
+            async with self:
+                return await function(*args, **kwargs)
+
+        return cast("F", functools.wraps(function)(call_async if inspect.iscoroutinefunction(function) else call))
+
+    async def _enter(self, is_async: bool) -> PaidTool:
+        ensure_active()
+        call = PaidTool(self._name, self._cost, is_async)
+        await call._begin()
+        _ENTERED.set((*_ENTERED.get(), call))
+        return call
+
+
+def tool(name: str, cost_usd: float = 0) -> ToolBlock:
+    """Run a paid tool under the limits, as `with`, `async with` or a decorator.
+
+    The cost is held before the body runs, so tools that run at once cannot pass a limit together. It is charged when
+    the body ends, with or without an error, on an `execute_tool` span. A tool takes no turn.
+
+    Args:
+        name: The tool's name, for spans, metrics and the report.
+        cost_usd: The most that it can cost.
+
+    Returns:
+        A context manager. Set `cost_usd` on what it gives to charge the real amount, which may be 0.
+
+    Raises:
+        ValueError: The name is empty, or the cost is negative or not a number.
+        ErrorAgent: A limit cannot pay for it, and the body has not run.
+
+    Example:
+        with otel_budget.tool("search", cost_usd=0.05) as call:
+            pages = search(query)
+            call.cost_usd = 0.01 * len(pages)
+    """
+    return ToolBlock(name, cost_usd)

@@ -1,0 +1,141 @@
+"""Decides when an agent's turn must be its last, so that its loop ends with an answer and not with an error.
+
+Each agent that is in the middle of its loop is owed one more turn, with tools off. What that costs is kept back from
+every other call on the same budgets. An agent is told by its run, its tools and its first user message.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from otel_budget._budgets.budget import Budget
+from otel_budget._budgets.hold import Demand
+from otel_budget._calls.scope import Scope
+from otel_budget._calls.sizing import Sizing, ends_of_first_text
+from otel_budget._formats.fields import as_objects
+from otel_budget._util.background import fork_safe_lock
+
+_FINAL_OUTPUT, _LEAST_OUTPUT = 1_024, 256
+_FIRST_GROWTH = 500  # tokens that a turn's tool results are taken to add, until one has been seen
+
+_lock = fork_safe_lock()
+
+
+@dataclass(slots=True)
+class _Amount:
+    cost: int = 0
+    tokens: int = 0
+    turns: int = 0
+
+    def add(self, other: _Amount) -> None:
+        self.cost, self.tokens, self.turns = (
+            self.cost + other.cost,
+            self.tokens + other.tokens,
+            self.turns + other.turns,
+        )
+
+
+@dataclass(slots=True, eq=False)
+class _Agent:
+    """One conversation that has tools and has not ended."""
+
+    budgets: tuple[Budget, ...]
+    run: Scope
+    tools: int
+    opening: object
+    last_turn: _Amount  # what is kept back for it
+    in_flight: _Amount | None = None  # what its present turn is likely to use
+    input_tokens: int = 0
+    growth: int | None = None  # the most that its prompt has grown in one turn
+
+
+# By the outermost budget, so that all the agents which share any budget but a quota's or the process's are together.
+_agents: weakref.WeakKeyDictionary[Budget, list[_Agent]] = weakref.WeakKeyDictionary()
+
+
+class Turn:
+    """One generation request with tools, in a run with `final_answer=True`."""
+
+    is_last = False
+
+    def __init__(self, scope: Scope, sizing: Sizing) -> None:
+        self._scope, self._sizing = scope, sizing
+        body = sizing.request.body
+        messages = as_objects(body.get(sizing.api.conversation_field))
+        first = next((message for message in messages if message.get("role") == "user"), None)
+        opening = ends_of_first_text(first or body.get(sizing.api.conversation_field))
+        tools = hash(str(body.get("tools") or body.get("toolConfig") or body.get("functions"))[:2_000])
+        is_under_way = sizing.request.continues is not None or any(
+            message.get("role") not in ("system", "developer", "user") for message in messages
+        )
+        with _lock:
+            self._all = _agents.setdefault(scope.budgets[0], [])
+            self._all[:] = [agent for agent in self._all if not agent.run.ended]
+            idle = [a for a in self._all if a.run.run is scope.run and a.tools == tools and a.in_flight is None]
+            same = [agent for agent in idle if agent.opening == opening] or (idle if is_under_way else [])
+            self._agent = same[0] if same else _Agent(scope.budgets, scope, tools, opening, _Amount())
+            self._agent.opening, self._agent.in_flight = opening, _Amount()
+            self._earlier_input = self._agent.input_tokens
+            if not same:
+                self._all.append(self._agent)
+
+    def limit_in_the_way(self, budgets: Sequence[Budget], demand: Demand) -> tuple[Budget, str] | None:
+        """The budget and setting that cannot pay for this turn and for the last turns that are owed after it."""
+        agent, lengths = self._agent, [length for length, _ in self._sizing.profile.answers.copy()]
+        longest = max(lengths, default=_FINAL_OUTPUT)
+        output = min(demand.output, max(longest + longest // 4, _LEAST_OUTPUT))
+        final_output = min(demand.output, max(longest + longest // 2, _FINAL_OUTPUT))
+        growth = output + (_FIRST_GROWTH if agent.growth is None else agent.growth)
+        growth_cost = demand.input_cost * growth // max(demand.input_tokens, 1)
+        with _lock:
+            agent.in_flight = _Amount(demand.cost(output), demand.tokens(output))
+            agent.last_turn = _Amount(demand.cost(final_output) + growth_cost, demand.tokens(final_output) + growth, 1)
+            for budget in budgets:
+                needed = self._owed(budget, with_turns_in_flight=True)
+                amounts = {"max_cost": needed.cost, "max_total_tokens": needed.tokens, "max_turns": needed.turns + 1}
+                for setting, used, limit in budget.measures():
+                    if used + amounts[setting] > limit:
+                        return budget, setting
+        return None
+
+    def make_last(self) -> None:
+        self.is_last = True
+        self._agent.last_turn = _Amount()
+
+    def kept_back(self, budgets: Sequence[Budget]) -> dict[Any, tuple[int, int]]:
+        """For `Demand.kept_back`."""
+        with _lock:
+            owed = {budget: self._owed(budget, with_turns_in_flight=False) for budget in (*budgets, None)}
+        return {budget: (amount.cost, amount.tokens) for budget, amount in owed.items()}
+
+    def end(self, input_tokens: int | None, goes_on: bool) -> None:
+        """`goes_on` says that the model asked for a tool, or that the call failed and may be made again."""
+        agent = self._agent
+        agent.in_flight = None
+        if input_tokens is not None:
+            if self._earlier_input:
+                agent.growth = max(agent.growth or 0, input_tokens - self._earlier_input)
+            agent.input_tokens = input_tokens
+        if not goes_on or self.is_last:
+            agent.last_turn = _Amount()
+            with _lock:
+                self._all[:] = [other for other in self._all if other is not agent]
+
+    def _owed(self, budget: Budget | None, with_turns_in_flight: bool) -> _Amount:
+        """A budget that is not a run's is taken to be shared by all the agents."""
+        total = _Amount()
+        for agent in self._all:
+            if budget is None or budget.kind != "run" or budget in agent.budgets:
+                total.add(agent.last_turn)
+                if with_turns_in_flight and agent.in_flight is not None:
+                    total.add(agent.in_flight)
+        outer = self._scope.parent
+        while outer is not None:  # a parent that has made no call yet may still want to, once its sub-agent returns
+            is_inside = budget is None or budget.kind != "run" or budget in outer.budgets
+            if outer.policy.final_answer and is_inside and not any(a.run.run is outer.run for a in self._all):
+                total.add(self._agent.last_turn)
+            outer = outer.parent
+        return total

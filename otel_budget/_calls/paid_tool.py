@@ -1,0 +1,108 @@
+"""One call of a paid tool. It is admitted as a model call is, at a fixed price."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from opentelemetry import context as otel_context
+from opentelemetry.trace import INVALID_SPAN, Span, set_span_in_context
+
+from otel_budget._budgets.hold import Demand
+from otel_budget._calls import accounting, traces
+from otel_budget._calls.admission import ENCLOSING_HOLDS, Admission
+from otel_budget._calls.call import never
+from otel_budget._calls.pricing import GUESSED_RATES
+from otel_budget._calls.scope import here
+from otel_budget._calls.sizing import Sizing
+from otel_budget._calls.span import add_run_attributes, set_failed
+from otel_budget._calls.state import state
+from otel_budget._config import values
+from otel_budget._formats.endpoint import endpoint_at
+from otel_budget._formats.jobs import Job
+from otel_budget._prices.rates import Rates
+from otel_budget._telemetry import names
+from otel_budget._telemetry.attributes import cost_attributes
+from otel_budget._usage import Charge, Tokens
+from otel_budget._util.context import reset
+from otel_budget._util.faults import guard
+from otel_budget._util.money import to_usd
+
+_TOOL = Job("execute_tool")
+
+
+class _FixedPrice(Sizing):
+    def __init__(self, name: str, cost: int) -> None:
+        super().__init__(_TOOL, endpoint_at("", "tool"), _TOOL.read_request({"model": name}))
+        self._cost = cost
+
+    def rates(self) -> Rates:
+        """They are never used. With none, the tool would count as a model with no price."""
+        return GUESSED_RATES
+
+    def demand(self, rates: Rates | None, turns: int, stated: int | None, lowerable: bool) -> Demand:
+        return Demand(f"tool {self.request.model!r}", turns, input_cost=self._cost)
+
+
+class PaidTool:
+    """What `with tool(...)` gives.
+
+    Attributes:
+        name: The tool's name.
+        cost_usd: What will be charged. It starts as the amount that is held, and can be set to the real one.
+    """
+
+    __slots__ = ("_admission", "_context", "_cost", "_parent", "_scope", "_span", "_token", "name")
+
+    def __init__(self, name: str, cost: int, is_async: bool) -> None:
+        self.name, self._cost = name, cost
+        self._scope, self._parent = here()
+        self._admission = Admission(_FixedPrice(name, cost), self._scope, self._parent, is_async, never)
+        self._span: Span = INVALID_SPAN
+        self._context: Any = None
+
+    @property
+    def cost_usd(self) -> float:
+        return to_usd(self._cost)
+
+    @cost_usd.setter
+    def cost_usd(self, amount: float) -> None:
+        self._cost = values.money("cost_usd", amount)
+
+    async def _begin(self) -> None:
+        await self._admission.admit(turns=0)
+        try:
+            with guard("starting a tool's span"):
+                self._start_span()
+            assert self._admission.hold is not None
+            self._token = ENCLOSING_HOLDS.set((*ENCLOSING_HOLDS.get(), self._admission.hold))
+        except BaseException:
+            self._admission.give_back()
+            raise
+
+    def _start_span(self) -> None:
+        attributes = {names.OPERATION: _TOOL.operation, names.TOOL_NAME: self.name}
+        attributes |= {names.RUN_NAME: self._scope.name} if self._scope.name else {}
+        context = set_span_in_context(self._parent)
+        span = self._span = state.providers.tracer().start_span(
+            f"execute_tool {self.name}", context, attributes=attributes
+        )
+        if self._parent.get_span_context().is_valid:
+            traces.ensure_node(span, self._parent)
+            self._context = otel_context.attach(set_span_in_context(span))
+        # Otherwise it is left out of the context: it would start a trace, and give the calls inside it a fresh budget.
+
+    def _end(self, error: BaseException | None) -> None:
+        admission, span = self._admission, self._span
+        charges = [Charge("other", Tokens(), self._cost, "user", tool=self.name)]
+        try:
+            accounting.settle(self._scope, admission, admission.reservations, charges, "tool", span)
+        finally:
+            if reset(ENCLOSING_HOLDS, self._token) and self._context is not None:
+                otel_context.detach(self._context)
+            with guard("recording a tool's cost"):
+                span.set_attributes(cost_attributes(charges))
+                add_run_attributes(span, self._scope.attributes)
+                if isinstance(error, Exception):
+                    span.set_attribute(names.ERROR_TYPE, type(error).__qualname__)
+                    set_failed(span, error, captures=False)
+                span.end()
