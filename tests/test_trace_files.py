@@ -1,4 +1,5 @@
 import base64
+import itertools
 import json
 import os
 import shutil
@@ -8,16 +9,21 @@ import textwrap
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from click.testing import CliRunner
 from google.protobuf.json_format import ParseDict
-from opentelemetry import trace
+from opentelemetry import propagate, trace
 from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from opentelemetry.sdk.resources import Resource
-from opentelemetry.sdk.trace import SpanLimits, TracerProvider
+from opentelemetry.sdk.trace import SpanLimits, SpanProcessor, TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SimpleSpanProcessor, SpanExportResult
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+from opentelemetry.sdk.trace.id_generator import RandomIdGenerator
 
+import otel_budget
+from otel_budget._cli.main import main
 from otel_budget._telemetry.trace_files.exporter import FileSpanExporter
+from tests.support import CALL_COST, Telemetry
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs fork, signals or resource limits")
 
@@ -220,3 +226,66 @@ def test_a_full_disk_damages_one_line_and_is_logged_once(tmp_path):
 def test_importing_loads_nothing_heavy(module):
     code = f"import sys, {module}; print(*{{'google.protobuf', 'rich', 'jinja2'}} & sys.modules.keys())"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""
+
+
+@posix_only
+def test_a_full_disk_gets_no_empty_files(tmp_path):
+    body = """
+        import resource
+        _, most = resource.getrlimit(resource.RLIMIT_FSIZE)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (0, most))
+        for _ in range(50):
+            write("lost")
+        resource.setrlimit(resource.RLIMIT_FSIZE, (most, most))
+        write("after")
+    """
+    start_script(tmp_path, body, stderr=subprocess.PIPE).communicate()
+    assert (len(list(tmp_path.iterdir())), names_in(tmp_path)) == (1, ["after"])
+
+
+def serve_requests(app, telemetry):
+    """Each request has a run with a call, a charge and a refusal. Returns the headers that it would send on."""
+    headers = []
+    for _ in range(12):
+        with telemetry.tracer.start_as_current_span("request"), otel_budget.budget("answer", max_turns=1):
+            app.chat()
+            otel_budget.record(cost_usd=0.5)
+            with telemetry.tracer.start_as_current_span("query"), pytest.raises(otel_budget.ErrorMaxTurns):
+                app.chat()
+            propagate.inject(sent := {})
+            headers.append(sent)
+    return headers
+
+
+class EverySpan(SpanProcessor):
+    def __init__(self):
+        self.seen = []
+
+    def on_end(self, span):
+        self.seen.append((span.name, span.context.span_id, span.parent and span.parent.span_id))
+
+
+class CountedIds(RandomIdGenerator):
+    def __init__(self):
+        self.generate_span_id = itertools.count(1).__next__
+        self.generate_trace_id = itertools.count(1, 2**61).__next__
+
+
+@pytest.mark.parametrize("setup", ["always_on", "always_off", "parentbased_traceidratio", "traceidratio", "disabled"])
+def test_the_files_get_every_charge_and_the_app_gets_what_it_would_without_them(app, tmp_path, monkeypatch, setup):
+    monkeypatch.setenv(*(("OTEL_SDK_DISABLED", "true") if setup == "disabled" else ("OTEL_TRACES_SAMPLER", setup)))
+    monkeypatch.setenv("OTEL_TRACES_SAMPLER_ARG", "0.25")
+    outcomes = []
+    for trace_dir in (None, tmp_path / "traces"):
+        telemetry, processor = Telemetry(id_generator=CountedIds()), EverySpan()
+        telemetry.tracer_provider.add_span_processor(processor)
+        telemetry.instrument(trace_dir=trace_dir)
+        outcomes.append((serve_requests(app, telemetry), processor.seen, len(telemetry.spans)))
+        otel_budget.uninstrument()
+    assert outcomes[0] == outcomes[1]
+    assert outcomes[0][2] == {"always_on": 72, "always_off": 0, "disabled": 0}.get(setup, 24)
+
+    found = json.loads(CliRunner().invoke(main, ["report", str(trace_dir), "--json", "--top", "20"]).stdout)
+    runs = [(run["calls"], run["cost_usd"], run["stopped_by"]) for run in found["runs"]]
+    assert runs == [(2, CALL_COST + 0.5, "max_turns")] * 12
+    assert found["totals"]["refused_calls"] == 12

@@ -18,6 +18,7 @@ _UNIT_NAMES = {
 
 
 def cost_attributes(charges: Sequence[Charge]) -> dict[str, Any]:
+    """Return what the charges cost together, and how sure that figure is."""
     attributes: dict[str, Any] = {}
     cost = savings = 0
     for charge in charges:
@@ -37,6 +38,7 @@ def cost_attributes(charges: Sequence[Charge]) -> dict[str, Any]:
 
 
 def usage_attributes(charges: Sequence[Charge]) -> dict[str, Any]:
+    """Return the charges' cost and their token counts."""
     attributes = cost_attributes(charges)
     if charges:
         tokens = charges[0].tokens if len(charges) == 1 else _sum([charge.tokens for charge in charges])
@@ -54,7 +56,7 @@ def usage_attributes(charges: Sequence[Charge]) -> dict[str, Any]:
 
 
 def run_attributes(budget: Budget) -> dict[str, Any]:
-    """Totals, under names that backends will not add to the calls' own."""
+    """Return a run's totals and limits. They avoid `gen_ai.usage.*`, which backends would add to the calls' own."""
     attributes: dict[str, Any] = {
         names.RUN_COST: to_usd(budget.cost),
         "otel_budget.run.input_tokens": budget.input_tokens,

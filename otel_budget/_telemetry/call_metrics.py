@@ -1,4 +1,4 @@
-"""The conventions' histograms for model calls."""
+"""Records model calls in the histograms that the GenAI conventions define."""
 
 from __future__ import annotations
 
@@ -11,17 +11,17 @@ from opentelemetry.context import Context
 from otel_budget._formats.api import Api
 from otel_budget._formats.endpoint import Endpoint
 from otel_budget._telemetry import names
-from otel_budget._telemetry.histograms import record_all
-from otel_budget._telemetry.metrics import OTHER, Metrics
+from otel_budget._telemetry.metrics import OTHER, Metrics, record_all
 from otel_budget._usage import Charge
 
-# What decides the labels: also the requested model, the served one, the error's type, and whether there is a price.
+# What decides the labels: the API, the endpoint, the requested and served models, the error, and if it is priced.
 Kind = tuple[Api, Endpoint, str, str | None, str | None, bool]
 # The duration, the time to the first output, the charges, and a context with the call's span.
 Ending = tuple[float, float | None, Sequence[Charge], Context | None]
 
 
 def record_calls(metrics: Metrics, kind: Kind, endings: list[Ending]) -> None:
+    """Record the durations and token counts of calls that have the same labels."""
     labels = _labels(metrics, *kind)
     endings.sort(key=itemgetter(0), reverse=True)  # the slowest call is the exemplar
     record_all(metrics.duration, [ending[0] for ending in endings], labels, endings[0][3])

@@ -12,10 +12,10 @@ from typing import Any
 
 from opentelemetry.context import Context
 from opentelemetry.metrics import CallbackOptions, Histogram, MeterProvider, Observation
+from opentelemetry.trace import INVALID_SPAN, set_span_in_context
 
 from otel_budget._budgets.budget import Budget
 from otel_budget._telemetry import names
-from otel_budget._telemetry.histograms import record_all
 from otel_budget._usage import Charge
 from otel_budget._util.background import after_fork, fork_safe_lock
 from otel_budget._util.faults import guard
@@ -36,20 +36,34 @@ _SECONDS = [0.01 * 2**n for n in range(14)]
 _GAUGES_FRESH_SECONDS = 0.05  # one read of the store serves all the gauges of a collection
 
 _BATCH = 256
+# The SDK would replace an empty context with the current one, which belongs to some later call.
+_NO_SPAN = set_span_in_context(INVALID_SPAN, Context())
 
 _lock = fork_safe_lock()
 _catching_up = fork_safe_lock()
 
 
+def record_all(
+    histogram: Histogram, values: Sequence[float], labels: Mapping[str, Any], exemplar: Context | None = None
+) -> None:
+    """Record values that have the same labels. The first may become an exemplar, for the span in `exemplar`."""
+    histogram.record(values[0], labels, exemplar or _NO_SPAN)
+    for value in values[1:]:
+        histogram.record(value, labels, _NO_SPAN)
+
+
 class Metrics:
-    """Counters are plain sums that the SDK reads when it exports, which is far cheaper than `Counter.add`."""
+    """The instruments that one process has on one meter provider.
+
+    A call only appends to a backlog, which is recorded in batches so that labels are worked out once for many calls.
+    Counters are plain sums that the SDK reads when it exports, which is far cheaper than `Counter.add`.
+    """
 
     def __init__(self, provider: MeterProvider, quotas: Callable[[], Sequence[Budget]]) -> None:
         self._values: dict[str, set[Any]] = {}
         self._read_quotas = quotas
-        self._quotas: tuple[float, Sequence[Budget]] = 0, ()
-        self._start_from_zero()
-        after_fork(self._start_from_zero)
+        self._clear()
+        after_fork(self._go_silent)
         # Keeps these sums apart from another process's, even if the app's resource has no unique service.instance.id.
         meter = provider.get_meter(names.SCOPE, attributes={"otel_budget.writer": os.urandom(6).hex()})
 
@@ -83,8 +97,16 @@ class Metrics:
             about = f"The {field} of a quota, or of its fullest key."
             gauge(f"otel_budget.quota.{field}", [partial(self._observe_quotas, field)], unit, about)
 
-    def _start_from_zero(self) -> None:
-        """A forked child has series of its own, and must not repeat its parent's sums."""
+    def _go_silent(self) -> None:
+        """Stop reporting in a forked child, which gets a `Metrics` of its own.
+
+        If the child reused these instruments, a delta reader would subtract the parent's sums from the child's.
+        """
+        self._read_quotas = list
+        self._clear()
+
+    def _clear(self) -> None:
+        self._quotas: tuple[float, Sequence[Budget]] = 0, ()
         self._usage: dict[Labels, list[int]] = {}
         self._refusals: dict[Labels, int] = {}
         self._store_errors = 0
@@ -92,7 +114,7 @@ class Metrics:
         self._backlog: deque[tuple[Recorder, Hashable, Any]] = deque()
 
     def later(self, record: Recorder, kind: Hashable, item: Any) -> None:
-        """Soon, and before the next collection, `record(self, kind, items)` gets all the items of that kind at once."""
+        """Queue an item. Before the next collection, `record(self, kind, items)` gets all the items of its kind."""
         self._backlog.append((record, kind, item))
         if len(self._backlog) >= _BATCH:
             self._catch_up(wait=False)
@@ -113,6 +135,7 @@ class Metrics:
             _catching_up.release()
 
     def bounded(self, label: str, value: Any) -> Any:
+        """Return the value, or `other` if it is new and the label has too many values already."""
         seen = self._values.get(label) or self._values.setdefault(label, set())
         if value not in seen:
             if len(seen) >= _MOST_VALUES:
@@ -121,6 +144,7 @@ class Metrics:
         return value
 
     def run_labels(self, name: str | None, attributes: Mapping[str, Any], chosen: Sequence[str]) -> Labels:
+        """Return a run's labels: its name, and those of its attributes that are `chosen`."""
         labels: Labels = ((names.RUN_NAME, self.bounded(names.RUN_NAME, name)),) if name else ()
         for label in chosen:
             if label in attributes:
@@ -128,6 +152,7 @@ class Metrics:
         return labels
 
     def count_charges(self, charges: Sequence[Charge], provider: str, run_labels: Labels) -> None:
+        """Add charges to the cost and token counters."""
         for charge in charges:
             self.later(
                 Metrics._add_charges, (provider, charge.model, charge.source, charge.unpriced, run_labels), charge
@@ -152,6 +177,7 @@ class Metrics:
         self._usage[key] = sums
 
     def count_refusal(self, labels: Labels, run_labels: Labels) -> None:
+        """Count a call that a limit stopped."""
         key = labels + run_labels
         with _lock:
             if key not in self._refusals and len(self._refusals) >= _MOST_SERIES:
@@ -159,15 +185,17 @@ class Metrics:
             self._refusals[key] = self._refusals.get(key, 0) + 1
 
     def count_store_error(self) -> None:
+        """Count a request to the quota store that failed."""
         with _lock:
             self._store_errors += 1
 
     def record_run(self, budget: Budget, run_labels: Labels, context: Context) -> None:
+        """Record a finished run's cost, its turns, and the share of its limit that it used."""
         self.later(Metrics._add_runs, run_labels, (to_usd(budget.cost), budget.turns, budget.utilization(), context))
 
     def _add_runs(self, run_labels: Labels, runs: list[tuple[float, int, float | None, Context]]) -> None:
         labels = dict(run_labels)
-        runs.sort(key=itemgetter(0), reverse=True)  # the dearest run is the exemplar
+        runs.sort(key=itemgetter(0), reverse=True)  # the most expensive run is the exemplar
         record_all(self._run_cost, [run[0] for run in runs], labels, runs[0][3])
         record_all(self._run_turns, [run[1] for run in runs], labels, runs[0][3])
         if shares := [run[2] for run in runs if run[2] is not None]:

@@ -23,6 +23,11 @@ RUN_COST = "otel_budget.run.cost"
 STOPPED_BY = "otel_budget.stopped_by"
 BUDGET = "otel_budget.budget"
 DRY_RUN = "otel_budget.dry_run"
+WAIT = "otel_budget.wait"
+LOWERED = "otel_budget.lowered"
+RESENDS = "otel_budget.resends"
+RESEND_COST = "otel_budget.resend.cost_usd"
+TOOL_NAME = "gen_ai.tool.name"
 QUOTA_NAME = "otel_budget.quota.name"
 
 # Each count's name, then the conventions' earlier ones and other tracers' own.

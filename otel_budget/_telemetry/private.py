@@ -4,36 +4,38 @@ from __future__ import annotations
 
 import importlib
 import os
+import uuid
 from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from opentelemetry.sdk.resources import SERVICE_NAME, OTELResourceDetector, Resource, ServiceInstanceIdResourceDetector
+from opentelemetry.sdk.resources import SERVICE_INSTANCE_ID, SERVICE_NAME, OTELResourceDetector, Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
+from otel_budget._telemetry.sdk_versions import LOG_EXPORTER, LOGS
 from otel_budget._util.faults import log_once
 
 if TYPE_CHECKING:
     from opentelemetry.sdk.logs import LoggerProvider
     from opentelemetry.sdk.metrics import MeterProvider
 
-# For each signal: the module of its OTLP exporter, that exporter, and its console exporter.
+# For each signal: the module and class of its OTLP exporter, and those of its console exporter.
 _EXPORTERS = {
     "TRACES": ("trace_exporter", "OTLPSpanExporter", "trace.export", "ConsoleSpanExporter"),
     "METRICS": ("metric_exporter", "OTLPMetricExporter", "metrics.export", "ConsoleMetricExporter"),
-    "LOGS": ("log_exporter", "OTLPLogExporter", "logs.export", "ConsoleLogRecordExporter"),
+    "LOGS": (LOG_EXPORTER, "OTLPLogExporter", f"{LOGS}.export", "ConsoleLogRecordExporter"),
 }
 
 
 def otlp_setting(signal: str, name: str) -> str:
-    """The signal's own variable, or else the one for all signals."""
+    """Return an OTLP exporter setting: the signal's own variable, or else the one for all signals."""
     own, shared = f"OTEL_EXPORTER_OTLP_{signal}_{name}", f"OTEL_EXPORTER_OTLP_{name}"
     return (os.environ.get(own) or os.environ.get(shared) or "").strip()
 
 
 def destinations(signal: str) -> list[str]:
-    """`console`, `http/protobuf` or `grpc`, for each exporter that the environment asks for."""
+    """Return `console`, `http/protobuf` or `grpc`, for each exporter that the environment asks for."""
     usual = "otlp" if otlp_setting(signal, "ENDPOINT") else "none"
     chosen = os.environ.get(f"OTEL_{signal}_EXPORTER", "").strip().lower() or usual
     grpc = otlp_setting(signal, "PROTOCOL").lower() == "grpc"
@@ -49,7 +51,7 @@ def destinations(signal: str) -> list[str]:
 
 
 class _ExporterPerProcess:
-    """A forked child makes its own exporter: on its parent's connection, their requests would mix and be lost."""
+    """An exporter that a forked child makes anew. On a shared connection, two processes' requests would be lost."""
 
     def __init__(self, make: Callable[[], Any], on_failure: Callable[[], None]) -> None:
         self._make, self._on_failure = make, on_failure
@@ -60,7 +62,7 @@ class _ExporterPerProcess:
         return getattr(self._own(), name)
 
     def export(self, *args: Any, **options: Any) -> Any:
-        """The SDK's `force_flush` reports success whatever this returns."""
+        """Export, and count a failure, which the SDK's `force_flush` does not report."""
         result = None
         try:
             result = self._own().export(*args, **options)
@@ -75,7 +77,7 @@ class _ExporterPerProcess:
 
 
 class _ExporterOfOneProcess(_ExporterPerProcess):
-    """Silent in a forked child, whose copy of the provider still has the parent's histograms."""
+    """A metric exporter that sends nothing from a forked child, whose copy of the histograms is the parent's."""
 
     def export(self, *args: Any, **options: Any) -> Any:
         from opentelemetry.sdk.metrics.export import MetricExportResult
@@ -96,8 +98,15 @@ def _exporters(
     return exporters
 
 
+def _new_instance() -> Resource:
+    return Resource({SERVICE_INSTANCE_ID: str(uuid.uuid4())})
+
+
 class PrivateProviders:
-    """Each is built on first use. None is made global, which would lock out the app's own."""
+    """Our own tracer, meter and logger providers, each built on first use.
+
+    None is made global, because a global provider can be set only once, and the app may still want to.
+    """
 
     def __init__(self, service_name: str | None) -> None:
         self._service_name = service_name
@@ -112,9 +121,10 @@ class PrivateProviders:
     def resource(self) -> Resource:
         named = {SERVICE_NAME: self._service_name} if self._service_name else {}
         try:
-            return Resource.create(named)
+            resource = Resource.create(named)
         except RuntimeError:  # it uses a thread pool, which refuses work once the main thread has returned
-            return OTELResourceDetector().detect().merge(Resource(named))
+            resource = OTELResourceDetector().detect().merge(Resource(named))
+        return _new_instance().merge(resource)  # SDKs before 1.43 set no instance id
 
     @cached_property
     def traces(self) -> TracerProvider:
@@ -127,13 +137,12 @@ class PrivateProviders:
 
     @property
     def metrics(self) -> MeterProvider | None:
-        """A forked child gets a new one, which starts from zero."""
+        """The meter provider, if metrics have anywhere to go. A forked child gets a new one, which starts from zero."""
         if self._metrics is None:
             self._metrics = os.getpid(), self._meter_provider(self.resource)
         elif self._metrics[0] != os.getpid():
             self.exporting = [provider for provider in self.exporting if provider is not self._metrics[1]]
-            instance = ServiceInstanceIdResourceDetector().detect()
-            self._metrics = os.getpid(), self._meter_provider(self.resource.merge(instance))
+            self._metrics = os.getpid(), self._meter_provider(self.resource.merge(_new_instance()))
         return self._metrics[1]
 
     def _meter_provider(self, resource: Resource) -> MeterProvider | None:
@@ -151,11 +160,9 @@ class PrivateProviders:
     def logs(self) -> LoggerProvider | None:
         if not (exporters := _exporters("LOGS", self._count_failure)):
             return None
-        from opentelemetry.sdk.logs import LoggerProvider
-        from opentelemetry.sdk.logs.export import BatchLogRecordProcessor
-
-        provider = LoggerProvider(self.resource, shutdown_on_exit=False)
+        sdk, export = (importlib.import_module(f"opentelemetry.sdk.{name}") for name in (LOGS, f"{LOGS}.export"))
+        provider: LoggerProvider = sdk.LoggerProvider(self.resource, shutdown_on_exit=False)
         for exporter in exporters:
-            provider.add_log_record_processor(BatchLogRecordProcessor(exporter))
+            provider.add_log_record_processor(export.BatchLogRecordProcessor(exporter))
         self.exporting.append(provider)
         return provider

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 import threading
 import time
@@ -19,14 +20,19 @@ from otel_budget._config.settings import Settings
 from otel_budget._telemetry import names
 from otel_budget._telemetry.metrics import Metrics
 from otel_budget._telemetry.private import PrivateProviders
+from otel_budget._telemetry.sdk_versions import LOGS
+from otel_budget._telemetry.trace_files.copier import FileCopier
+from otel_budget._telemetry.trace_files.unsampled import RecordingTracer
 from otel_budget._util.background import Worker, after_fork
-from otel_budget._util.faults import report_fault
+from otel_budget._util.faults import log_once, report_fault
 from otel_budget._util.patch import without_our_wrapper
 
 _SHUTDOWN_SECONDS = 3.0
 
 
 class Providers:
+    """Hands out the tracer and the metrics to use now, and flushes the providers behind them."""
+
     def __init__(self, read_quotas: Callable[[], Sequence[Budget]]) -> None:
         self._read_quotas = read_quotas
         self._settings = Settings()
@@ -34,10 +40,13 @@ class Providers:
         self._private = PrivateProviders(None)
         self._processors: list[SpanProcessor] = []
         self._attached: weakref.WeakKeyDictionary[Any, set[SpanProcessor]] = weakref.WeakKeyDictionary()
-        self._metrics_of: weakref.WeakKeyDictionary[Any, Metrics] = weakref.WeakKeyDictionary()
         self._flushers = [Worker("flush-traces"), Worker("flush-metrics"), Worker("flush-logs")]
+        self._start_process()
+        after_fork(self._start_process)
+
+    def _start_process(self) -> None:
+        self._metrics_of: weakref.WeakKeyDictionary[Any, Metrics] = weakref.WeakKeyDictionary()
         self._forget_choice()
-        after_fork(self._forget_choice)
 
     def _forget_choice(self) -> None:
         self._lock = threading.RLock()
@@ -46,6 +55,7 @@ class Providers:
         self._metering: tuple[object, Metrics | None, MeterProvider | None] = None, None, None
 
     def configure(self, settings: Settings) -> None:
+        """Take new settings. Our own providers are replaced if the service's name or an `OTEL_` variable changed."""
         environment = settings.service_name, {key: os.environ[key] for key in os.environ if key.startswith("OTEL_")}
         if environment != self._environment:
             self.close()
@@ -60,29 +70,29 @@ class Providers:
             self._tracing = None, *self._tracing[1:]
 
     def tracer(self) -> trace.Tracer:
+        """Return the tracer for our spans. With trace files, its spans record even if the app does not sample them."""
         found = self._settings.tracer_provider or trace.get_tracer_provider()
         if found is not self._tracing[0]:
             self._join_traces(found)
         return self._tracing[1]
 
     def call_starter(self) -> Callable[..., trace.Span]:
-        """`tracer().start_span`, without our own wrapper for unsampled spans, which a call's span does not need."""
+        """Return `tracer().start_span` without our hook for following unsampled spans, which a call does not need."""
         tracer = self.tracer()
         if tracer is not self._starter[0]:
             self._starter = tracer, without_our_wrapper(tracer.start_span)
         return self._starter[1]
 
     def metrics(self) -> Metrics | None:
-        """None when metrics have nowhere to go."""
+        """Return the metrics to record in, or None if they have nowhere to go."""
         found = self._settings.meter_provider or get_meter_provider()
         if found is not self._metering[0]:
             self._join_metrics(found)
         return self._metering[1]
 
     def emit_event(self, name: str, attributes: dict[str, Any], span: trace.Span) -> None:
-        from opentelemetry import logs
-
-        provider: Any = logs.get_logger_provider()
+        """Emit a log event that belongs to the span."""
+        provider = importlib.import_module(f"opentelemetry.{LOGS}").get_logger_provider()
         if _is_placeholder(provider):
             provider = self._private.logs
             self._start_flushers()
@@ -91,6 +101,7 @@ class Providers:
             provider.get_logger(names.SCOPE).emit(event_name=name, attributes=attributes, context=context)
 
     def service_name(self) -> str | None:
+        """Return the name in the app's resource or in ours, or None if neither has a real one."""
         found = self._settings.tracer_provider or trace.get_tracer_provider()
         for resource in (getattr(found, "resource", None), self._private.resource):
             name = str(resource.attributes.get("service.name", "")) if resource else ""
@@ -99,7 +110,10 @@ class Providers:
         return None
 
     def flush(self, timeout: float, *, only_private: bool = False) -> bool:
-        """Exporters retry for longer than they are told to, so other threads do the waiting."""
+        """Export what is pending, and return whether all of it was sent in time.
+
+        Exporters retry for longer than they are told to, so they run on other threads.
+        """
         used = [] if only_private else [self._tracing[2], self._metering[2]]
         providers = [p for p in dict.fromkeys([*self._private.exporting, *used]) if hasattr(p, "force_flush")]
         if providers and not only_private:
@@ -135,11 +149,21 @@ class Providers:
                         if processor not in attached:
                             attached.add(processor)
                             provider.add_span_processor(processor)
-                self._tracing = found, provider.get_tracer(names.SCOPE), provider
+                self._tracing = found, self._tracer_of(provider), provider
                 self._start_flushers()
             except Exception as fault:
                 self._tracing = found, trace.NoOpTracer(), None
                 report_fault("setting up traces", fault)
+
+    def _tracer_of(self, provider: trace.TracerProvider) -> trace.Tracer:
+        tracer = provider.get_tracer(names.SCOPE)
+        copiers = [processor for processor in self._processors if isinstance(processor, FileCopier)]
+        if not copiers:
+            return tracer
+        if not hasattr(provider, "add_span_processor") and not isinstance(tracer, trace.NoOpTracer):
+            message = "Trace files will lack the spans that %s samples, because it takes no span processor."
+            log_once("no processors", message, type(provider).__module__)
+        return RecordingTracer(tracer, copiers, lambda: getattr(provider, "resource", None) or self._private.resource)
 
     def _join_metrics(self, found: MeterProvider) -> None:
         with self._lock:
@@ -155,7 +179,7 @@ class Providers:
 
 
 def _is_placeholder(provider: object) -> bool:
-    """What the API hands out until the app sets a provider."""
+    """Return whether this is the stand-in that the API hands out until the app sets a provider."""
     kind = type(provider)
     return kind.__module__.startswith("opentelemetry.") and "Proxy" in kind.__name__
 

@@ -1,6 +1,7 @@
 """Spans, metrics and content capture."""
 
 import json
+import os
 
 import anthropic
 import openai
@@ -19,6 +20,7 @@ from tests.core.helpers import (
     chat_reply,
     chunk,
     failure,
+    run_script,
     text_of,
 )
 from tests.provider import Canned
@@ -235,3 +237,36 @@ def test_a_bug_in_the_telemetry_breaks_no_call_and_makes_none_free(
     telemetry.reader.get_metrics_data()
     assert "otel-budget failed while" in caplog.text
     assert SECRET not in caplog.text
+
+
+FORKING_APP = """
+    import os, sys, otel_budget
+    from opentelemetry.sdk.metrics import MeterProvider, ObservableCounter
+    from opentelemetry.sdk.metrics.export import AggregationTemporality, InMemoryMetricReader
+
+    def export():
+        scopes = reader.get_metrics_data().resource_metrics[0].scope_metrics
+        costs = [(s.scope, m.data) for s in scopes for m in s.metrics if m.name == "otel_budget.cost"]
+        ((scope, cost),) = costs
+        print(scope.attributes["otel_budget.writer"], *(point.value for point in cost.data_points), flush=True)
+
+    reader = InMemoryMetricReader({ObservableCounter: AggregationTemporality.%s})
+    otel_budget.instrument(meter_provider=MeterProvider([reader]))
+    otel_budget.record(cost_usd=5)
+    export()
+    otel_budget.record(cost_usd=2)
+    if os.fork():
+        os.wait()
+    else:
+        otel_budget.record(cost_usd=1)
+    export()
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.parametrize(("temporality", "parent_later"), [("DELTA", "2.0"), ("CUMULATIVE", "7.0")])
+def test_a_forked_child_exports_only_its_own_cost_under_its_own_id(tmp_path, temporality, parent_later):
+    printed = run_script(tmp_path, FORKING_APP % temporality).stdout
+    parent, first, child, childs, same, later = printed.split()
+    assert (first, childs, later) == ("5.0", "1.0", parent_later)
+    assert parent == same != child

@@ -13,7 +13,7 @@ _MARKS = (names.RUN_COST, names.COST_SOURCE, names.UNPRICED)
 
 
 class FileCopier(SpanProcessor):
-    """Writes at once, so that a killed process loses nothing."""
+    """A span processor that writes each span about cost as soon as it ends, so that a killed process loses none."""
 
     def __init__(self, exporters: Callable[[ReadableSpan], Iterable[SpanExporter]]) -> None:
         self._exporters = exporters

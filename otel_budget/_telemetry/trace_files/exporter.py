@@ -7,7 +7,9 @@ import re
 import threading
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
@@ -34,9 +36,19 @@ class FileSpanExporter(SpanExporter):
     """Writes spans to `trace_dir`, in the format that `otel-budget report` and the Collector read.
 
     Each exporter in each process has files of its own, named `NAME-TIME-RANDOM.jsonl`, and starts another
-    rather than pass `max_bytes`. Nothing is buffered, renamed or deleted, and no file stays open.
+    rather than pass `max_bytes`. Nothing is buffered, no file stays open, and no written span is moved or deleted.
 
-    A folder that cannot be made raises `OSError` here. A later failure to write is logged, not raised.
+    Args:
+        trace_dir: The folder, which is made at once.
+        name: The start of each file's name.
+        max_bytes: The largest size of a file. Only a single span that is larger can pass it.
+
+    Raises:
+        OSError: The folder cannot be made. A later failure to write is logged, not raised.
+        ValueError: `max_bytes` is not above 0.
+
+    Example:
+        provider.add_span_processor(SimpleSpanProcessor(FileSpanExporter("traces")))
     """
 
     def __init__(self, trace_dir: str | os.PathLike[str], name: str = "traces", *, max_bytes: int = 64 * 2**20) -> None:
@@ -89,14 +101,22 @@ class FileSpanExporter(SpanExporter):
             if path is None or self._pid != os.getpid() or self._size + len(line) > self._max_bytes:
                 path = self._start_file()
             try:
-                file = path.open("ab")
-            except FileNotFoundError:  # the folder was cleared away while we ran
-                self._folder.mkdir(parents=True, exist_ok=True)
-                file = path.open("ab")
-            with file:
-                file.write(line)
+                with self._open(path) as file:
+                    file.write(line)
+            except OSError:
+                if not self._size:  # or else a full disk would get an empty file for each span
+                    with suppress(OSError):
+                        path.unlink()
+                raise
             self._size += len(line)
             self._path = path
+
+    def _open(self, path: Path) -> BinaryIO:
+        try:
+            return path.open("ab")
+        except FileNotFoundError:  # the folder was cleared away while we ran
+            self._folder.mkdir(parents=True, exist_ok=True)
+            return path.open("ab")
 
     def _start_file(self) -> Path:
         self._pid, self._size = os.getpid(), 0

@@ -1,0 +1,83 @@
+"""Records our spans for the trace files when the app's sampler drops them, or when its SDK is disabled."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from opentelemetry import trace
+from opentelemetry.context import Context
+from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.trace import Span, SpanLimits, SpanProcessor, SynchronousMultiSpanProcessor
+from opentelemetry.sdk.util.instrumentation import InstrumentationScope
+from opentelemetry.trace import SpanContext, SpanKind
+from opentelemetry.util.types import Attributes
+
+from otel_budget._telemetry import names
+
+_SCOPE = InstrumentationScope(names.SCOPE)
+
+
+class _FileOnlySpan(Span):
+    """Stands in for a span that the app does not record. None of the app's processors or exporters sees it."""
+
+    app_context: SpanContext
+
+    def get_span_context(self) -> SpanContext:
+        """Return the dropped span's context, so that child spans and `traceparent` headers stay as they were."""
+        return self.app_context
+
+
+class RecordingTracer(trace.Tracer):
+    """Wraps the app's tracer, and replaces each span that it drops with one that goes only to `copiers`."""
+
+    def __init__(
+        self, tracer: trace.Tracer, copiers: Sequence[SpanProcessor], resource: Callable[[], Resource]
+    ) -> None:
+        self._tracer, self._resource = tracer, resource
+        self._limits = SpanLimits()
+        self._copiers = SynchronousMultiSpanProcessor()
+        for copier in copiers:
+            self._copiers.add_span_processor(copier)
+
+    def start_span(  # type: ignore[override]
+        self,
+        name: str,
+        context: Context | None = None,
+        kind: SpanKind = SpanKind.INTERNAL,
+        attributes: Attributes = None,
+        **options: Any,
+    ) -> trace.Span:
+        dropped = self._tracer.start_span(name, context, kind, attributes, **options)
+        if dropped.is_recording():
+            return dropped
+        parent = trace.get_current_span(context)
+        own, above = dropped.get_span_context(), parent.get_span_context()
+        written_above = parent.context if isinstance(parent, _FileOnlySpan) else above
+        # A disabled tracer makes no ids: it returns an invalid context, or the parent's.
+        has_ids = own.is_valid and own.span_id != above.span_id
+        span = _FileOnlySpan(
+            name,
+            own if has_ids else _new_context(written_above),
+            written_above if written_above.is_valid else None,
+            resource=self._resource(),
+            attributes=attributes,
+            kind=kind,
+            span_processor=self._copiers,
+            limits=self._limits,
+            instrumentation_scope=_SCOPE,
+        )
+        span.app_context = own if has_ids else above
+        span.start(options.get("start_time"), context)
+        return span
+
+    @contextmanager
+    def start_as_current_span(self, *args: Any, **options: Any) -> Iterator[trace.Span]:  # type: ignore[override]
+        with trace.use_span(self.start_span(*args, **options), end_on_exit=True) as span:
+            yield span
+
+
+def _new_context(parent: SpanContext) -> SpanContext:
+    return SpanContext(parent.trace_id or secrets.randbits(128), secrets.randbits(64), is_remote=False)
