@@ -1,7 +1,11 @@
-"""Time and peak memory of `otel-budget report` when each span is a trace of its own. Arguments: [SPANS] [OPTION...]"""
+"""Time and peak memory of `otel-budget report` on generated trace files, beside another checkout's if one is given.
 
+Options that this script does not know are passed to the report.
+"""
+
+import argparse
+import os
 import random
-import resource
 import subprocess
 import sys
 import tempfile
@@ -13,8 +17,7 @@ from opentelemetry.trace import NonRecordingSpan, SpanContext, SpanKind, TraceFl
 
 from otel_budget._telemetry.trace_files.otlp import encode_line
 
-spans = int(sys.argv[1]) if sys.argv[1:] else 1_000_000
-attributes = {
+CALL = {
     "gen_ai.operation.name": "chat",
     "gen_ai.provider.name": "openai",
     "gen_ai.request.model": "gpt-4o",
@@ -27,27 +30,73 @@ attributes = {
     "otel_budget.run.name": "support",
     "user.id": "USER",
 }
-parent = set_span_in_context(NonRecordingSpan(SpanContext(1, 1, False, TraceFlags(1))))
-span = (
-    TracerProvider()
-    .get_tracer("otel_budget")
-    .start_span("chat", parent, SpanKind.CLIENT, attributes, start_time=10**18)
-)
-span.end(10**18)
-line = encode_line([span]).replace(b"%032x" % 1, b"%(trace)032x").replace(b"USER", b"%(trace)x")
-line = line.replace(b"%016x" % span.context.span_id, b"%(span)016x").replace(b"%d" % 10**18, b"%(time)d")
-with tempfile.TemporaryDirectory() as folder:
-    for part in range(16):  # as many processes, writing side by side
+AGENT_CALL = CALL | {
+    "server.address": "api.openai.com",
+    "server.port": 443,
+    "gen_ai.request.max_tokens": 4096,
+    "gen_ai.response.id": "chatcmpl-USER",
+    "gen_ai.usage.cache_read.input_tokens": 800,
+    "gen_ai.usage.reasoning.output_tokens": 300,
+    "otel_budget.cost.cache_savings": 0.001,
+    "otel_budget.tools": ["search"],
+}
+RUN = {"otel_budget.run.name": "support", "otel_budget.run.cost": 0.0075, "otel_budget.run.model_calls": 9}
+# The spans of one trace. A trace for each call is the most work for the tally, and an agent's calls for the parser.
+SHAPES = {"calls": [CALL], "agents": [AGENT_CALL] * 9 + [RUN]}
+
+
+def template(attributes):
+    """A line of a trace file, with % fields for what differs from span to span."""
+    parent = set_span_in_context(NonRecordingSpan(SpanContext(1, 1, False, TraceFlags(1))))
+    kind = SpanKind.INTERNAL if attributes is RUN else SpanKind.CLIENT
+    span = TracerProvider().get_tracer("otel_budget").start_span("chat", parent, kind, attributes, start_time=10**18)
+    span.end(10**18)
+    line = encode_line([span]).replace(b"%032x" % 1, b"%(trace)032x").replace(b"USER", b"%(trace)x")
+    line = line.replace(b"%016x" % span.context.span_id, b"%(span)016x").replace(b"%d" % 10**18, b"%(time)d")
+    return line.replace(b":0.0075}", b":%(cost).6f}")
+
+
+def write_files(folder, spans, shape, files):
+    """Write the files as so many processes would, side by side."""
+    lines, chance = [template(attributes) for attributes in SHAPES[shape]], random.Random(1)
+    for part in range(files):
         with Path(folder, f"{part}.jsonl").open("wb") as file:
-            for number in range(part, spans, 16):
-                ids = {b"trace": random.getrandbits(128), b"span": random.getrandbits(64)}
-                file.write(line % (ids | {b"time": (1_790_000_000 + number) * 10**9}))
-    size = sum(file.stat().st_size for file in Path(folder).iterdir())
+            for number in range(part * len(lines), spans, files * len(lines)):
+                trace = chance.getrandbits(128)
+                for step, line in enumerate(lines):
+                    fields = {b"trace": trace, b"span": chance.getrandbits(64), b"cost": chance.expovariate(100)}
+                    file.write(line % (fields | {b"time": (1_790_000_000 + number + step) * 10**9}))
+
+
+def measure(checkout, arguments):
+    """Return the seconds, the CPU seconds of all processes, and the peak MB of the largest."""
+    program = "from otel_budget._cli.main import main; main()"
     started = time.perf_counter()
-    subprocess.run(
-        [Path(sys.executable).with_name("otel-budget"), "report", folder, *sys.argv[2:]],
-        check=True,
-        capture_output=True,
-    )
-    seconds, used = time.perf_counter() - started, resource.getrusage(resource.RUSAGE_CHILDREN)
-print(f"{spans:,} spans, {size / 1e6:,.0f} MB: {seconds:.1f} s, {used.ru_maxrss / 1024:.0f} MB peak")
+    command = [sys.executable, "-c", program, "report", *arguments]
+    with subprocess.Popen(command, cwd=checkout, stdout=subprocess.DEVNULL) as report:
+        _, status, used = os.wait4(report.pid, 0)
+    if status:
+        sys.exit("The report failed.")
+    return time.perf_counter() - started, used.ru_utime + used.ru_stime, used.ru_maxrss / 1024
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--spans", type=int, default=1_000_000)
+    parser.add_argument("--shape", choices=SHAPES, default="calls")
+    parser.add_argument("--files", type=int, default=16)
+    parser.add_argument("--against", type=Path, metavar="CHECKOUT")
+    options, passed_on = parser.parse_known_args()
+    with tempfile.TemporaryDirectory() as folder:
+        write_files(folder, options.spans, options.shape, options.files)
+        print(f"{options.spans:,} spans, {sum(file.stat().st_size for file in Path(folder).iterdir()) / 1e6:,.0f} MB")
+        results = []
+        for checkout in filter(None, [Path(__file__).parent.parent, options.against]):
+            results.append(measure(checkout, [folder, *passed_on]))
+            print("{}: {:.1f} s, {:.1f} s of CPU, {:.0f} MB peak".format(checkout, *results[-1]))
+    if options.against:
+        print(f"{results[0][0] / results[1][0]:.2f} of the time, {results[0][1] / results[1][1]:.2f} of the CPU time")
+
+
+if __name__ == "__main__":
+    main()

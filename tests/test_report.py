@@ -20,7 +20,7 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 
 import otel_budget
 from otel_budget._cli.main import main
-from otel_budget._telemetry.trace_files import reader
+from otel_budget._telemetry.trace_files import parts, reader
 from otel_budget._telemetry.trace_files.exporter import FileSpanExporter
 from tests.provider import Canned
 
@@ -107,7 +107,7 @@ def folder(tmp_path):
 
 @pytest.fixture
 def research(folder):
-    """Fills the folder with $1.85 in three runs, and gives the id of the dearest."""
+    """Fills the folder with $1.85 in three runs, and gives the id of the most expensive."""
     app = Process(folder)
     outer = app.run("research")
     cache = {"gen_ai.usage.cache_read.input_tokens": 80, "otel_budget.cost.cache_savings": 0.3}
@@ -154,6 +154,13 @@ def test_totals(folder, research):
         "unpriced_calls": 1,
         "failed_calls": 1,
         "recorded_charges": 1,
+        "paid_tool_calls": 0,
+        "paid_tool_cost_usd": 0,
+        "waited_calls": 0,
+        "waited_seconds": 0,
+        "lowered_calls": 0,
+        "resends": 0,
+        "resend_cost_usd": 0,
         "refused_calls": 1,
         "dry_run_warnings": 1,
         "spans_left_out": 0,
@@ -454,7 +461,7 @@ def test_a_folder_is_searched_for_rotated_and_zipped_files(folder, file):
     ],
 )
 def test_a_damaged_line_is_named_and_the_rest_is_kept(file, change, reason, monkeypatch):
-    monkeypatch.setattr(reader, "MAX_LINE_CHARS", 10_000)
+    monkeypatch.setattr(parts, "MAX_LINE_CHARS", 10_000)
     first, second, *rest = file.read_bytes().splitlines()
     file.write_bytes(b"\n".join([second, change(first), *rest]))
     result = report(file, "--json")

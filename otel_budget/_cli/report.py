@@ -7,14 +7,16 @@ import io
 import re
 import sqlite3
 import sys
+from concurrent.futures import BrokenExecutor
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import click
 
 from otel_budget._report import exports, wording
-from otel_budget._report.entries import Selection
-from otel_budget._report.summary import ReportError, summarize
+from otel_budget._report.entries import NANO, Selection
+from otel_budget._report.limits import MEASURES, Limit
+from otel_budget._report.summary import Question, ReportError, summarize
 from otel_budget._report.tally import GROUPINGS
 from otel_budget._telemetry.trace_files.reader import TraceFiles
 
@@ -22,7 +24,7 @@ _UNITS = {"m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 
 
 def _time(_context: click.Context, _parameter: click.Parameter, text: str | None) -> int | None:
-    """Unix nanoseconds."""
+    """Parse a date, a time or an age into Unix nanoseconds."""
     if text is None:
         return None
     try:
@@ -42,8 +44,26 @@ def _run_id(_context: click.Context, _parameter: click.Parameter, text: str | No
     if text is None:
         return None
     if not (match := re.fullmatch(r"(?:0x)?([0-9a-f]{1,32})", text.strip().lower())):
-        raise click.BadParameter(f"{text!r} is not a run's id: give up to 32 hex digits, as under Dearest runs.")
+        raise click.BadParameter(f"{text!r} is not a run's id: give up to 32 hex digits, as under Most expensive runs.")
     return match[1]
+
+
+def _limits(_context: click.Context, _parameter: click.Parameter, texts: tuple[str, ...]) -> list[Limit]:
+    return [_limit(text) for text in texts]
+
+
+def _limit(text: str) -> Limit:
+    name, _, number = text.partition("=")
+    setting = name.strip().lower().replace("-", "_")
+    if setting not in MEASURES:
+        raise click.BadParameter(f"{text!r} is not like max_cost=0.50, max_turns=20 or max_total_tokens=100000.")
+    is_cost = setting == "max_cost"
+    with contextlib.suppress(ValueError, OverflowError):
+        amount = round(float(number.strip().removeprefix("$")) * NANO) if is_cost else int(number)
+        if 0 <= amount < 2**63:
+            return Limit(setting, amount)
+    wanted = "an amount of US dollars, such as 0.50" if is_cost else "a whole number, such as 20"
+    raise click.BadParameter(f"{setting} must be {wanted}, not {number!r}.")
 
 
 @click.command()
@@ -52,6 +72,13 @@ def _run_id(_context: click.Context, _parameter: click.Parameter, text: str | No
 @click.option("--since", metavar="TIME", callback=_time, help="From this UTC date or time, or this long ago (12h, 7d).")
 @click.option("--until", metavar="TIME", callback=_time, help="Before this time.")
 @click.option("--trace", metavar="ID", callback=_run_id, help="Show one run turn by turn. The id's start is enough.")
+@click.option(
+    "--what-if",
+    metavar="LIMIT=N",
+    multiple=True,
+    callback=_limits,
+    help="Say what a limit such as max_cost=0.50 would have stopped and saved. Repeat it to compare several.",
+)
 @click.option("--top", default=10, metavar="N", type=click.IntRange(1, 10_000), help="Rows in each table (10).")
 @click.option("--json", "as_json", is_flag=True, help="Print everything as JSON.")
 @click.option("--csv", "as_csv", is_flag=True, help="Print the groups, or a run's steps, as CSV.")
@@ -64,6 +91,7 @@ def report(
     since: int | None,
     until: int | None,
     trace: str | None,
+    what_if: list[Limit],
     top: int,
     as_json: bool,
     as_csv: bool,
@@ -81,6 +109,8 @@ def report(
 
     if as_json + as_csv + bool(html) > 1:
         raise click.UsageError("Give only one of --json, --csv and --html.")
+    if what_if and as_csv:
+        raise click.UsageError("--csv has no place for --what-if. Use --json.")
     if since is not None and until is not None and since >= until:
         raise click.UsageError("--since must be earlier than --until.")
     if html:
@@ -97,7 +127,7 @@ def report(
                 with Progress(console=errors, transient=True, disable=not errors.is_terminal) as bar:
                     task = bar.add_task("Reading", total=files.size or None)
                     summary = stack.enter_context(
-                        summarize(files, selection, by, top, lambda size: bar.advance(task, size))
+                        summarize(files, Question(selection, by, top, what_if), lambda size: bar.advance(task, size))
                     )
             finally:
                 for line in wording.damage(files):
@@ -115,7 +145,7 @@ def report(
                 terminal.print_report(summary)
     except BrokenPipeError:
         raise  # click ends quietly, as `| head` expects
-    except (ReportError, OSError) as error:
+    except (ReportError, OSError, BrokenExecutor) as error:
         raise click.ClickException(str(error)) from None
     except sqlite3.OperationalError as error:
         raise click.ClickException(f"Cannot add up in a temporary file: {error}. TMPDIR says where it goes.") from None

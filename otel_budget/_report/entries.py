@@ -1,4 +1,4 @@
-"""Decides what a span means for the bill."""
+"""Decides what a span means for the bill, and turns it into a row for the tally."""
 
 from __future__ import annotations
 
@@ -7,42 +7,57 @@ import functools
 import hashlib
 import json
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
+
+import msgspec
+from msgspec.structs import astuple
 
 from otel_budget._telemetry import names
-from otel_budget._telemetry.trace_files.otlp import Json, unwrap
-from otel_budget._telemetry.trace_files.reader import Span
+from otel_budget._telemetry.trace_files.decoding import Attributes, Span, resource_attributes
 
 NANO = 10**9  # to a dollar, and to a second
 
+# The fields of a `Call` or an `Event`, as the plain tuple that pickle and SQLite are fastest with.
+Values = tuple[Any, ...]
+
 
 class Kind(enum.IntEnum):
+    """What a span stands for. Those up to `PAID_TOOL` are on the bill."""
+
     CALL = 0
     CHARGE = 1  # made with record()
-    REFUSAL = 2
-    WARNING = 3  # what a dry run would have refused
-    RUN = 4
-    TOOL = 5
-    REPEAT = 6  # another library's account of usage that is counted elsewhere
+    PAID_TOOL = 2
+    REFUSAL = 3
+    WARNING = 4  # what a dry run would have refused
+    RUN = 5
+    TOOL = 6
+    REPEAT = 7  # another library's account of usage that is counted elsewhere
 
 
-class Entry(NamedTuple):
-    """One row of the tally. Money is in nanodollars, and time in Unix nanoseconds."""
+class Entry(msgspec.Struct, gc=False):
+    """What the tally keeps of any span. Money is in nanodollars, and time in nanoseconds.
 
-    trace: bytes
-    span: bytes
-    start: int
-    finish: int
-    run: bytes  # the trace, or the process for a call outside any trace
+    A missing value is "" or 0, and a flag is 0 or 1, because sqlite3 takes ten times as long to store None or a bool.
+    """
+
     kind: int
-    run_name: str | None
-    name: str | None = None  # of the model, the tool or the run
-    stopped_by: str | None = None
-    budget: str | None = None
-    message: str | None = None
-    run_cost: int | None = None  # the total that a run's own span states
-    attribute: str | None = None  # the value of the one that calls are grouped by
-    cost: int | None = None
+    start: int
+    span: str
+    run: str  # the trace's id, or the process's for a call outside any trace
+    finish: int
+    untraced: int
+    run_name: str
+    name: str = ""  # of the model, the tool or the run
+    error: str = ""
+    detail: str = ""  # JSON, kept only when one run is shown
+
+
+class Call(Entry):
+    """A model call, a paid tool or a charge made with `record()`."""
+
+    attribute: str = ""  # the value of the one that calls are grouped by
+    turns: int = 0
+    cost: int = 0
     input_tokens: int = 0
     output_tokens: int = 0
     cache_read_tokens: int = 0
@@ -51,182 +66,206 @@ class Entry(NamedTuple):
     cache_savings: int = 0
     estimated: int = 0
     unpriced: int = 0
-    error: str | None = None
-    detail: str | None = None  # JSON, kept only when one run is shown
+    wait: int = 0
+    lowered: int = 0
+    resends: int = 0
+    resend_cost: int = 0
+
+
+class Event(Entry):
+    """A span that adds nothing to the bill: a run, a refusal, a free tool or a repeat."""
+
+    stopped_by: str = ""
+    budget: str = ""
+    message: str = ""
+    run_cost: int = 0  # this and the turns are the totals that a run's own span states
+    run_turns: int = 0
+    whole: int = 0  # the run lies inside the selected period
+
+
+_SAVINGS = "otel_budget.cost.cache_savings"
+# For each attribute that holds an amount: its field in `Call`, and what to multiply it by.
+_AMOUNTS = {
+    names.COST: ("cost", NANO),
+    names.INPUT_TOKENS: ("input_tokens", 1),
+    names.OUTPUT_TOKENS: ("output_tokens", 1),
+    names.CACHE_READ_TOKENS: ("cache_read_tokens", 1),
+    names.CACHE_WRITE_TOKENS: ("cache_write_tokens", 1),
+    names.REASONING_TOKENS: ("reasoning_tokens", 1),
+    _SAVINGS: ("cache_savings", NANO),
+    names.WAIT: ("wait", NANO),
+    names.RESENDS: ("resends", 1),
+    names.RESEND_COST: ("resend_cost", NANO),
+}
+# A trip through Zipkin turns every value into a string.
+_TRUE = (True, "true", "True", "1")
+_CLIENT, _FAILED = (3, "3", "SPAN_KIND_CLIENT"), (2, "2", "STATUS_CODE_ERROR")
+# Plain integers, since looking up a member of an enum is slow.
+_CALL, _CHARGE, _PAID_TOOL, _REFUSAL, _WARNING, _RUN, _TOOL, _REPEAT = map(int, Kind)
 
 
 @dataclass(frozen=True)
 class Selection:
-    """Which spans a report covers."""
+    """Which spans a report covers, and which attribute it groups calls by."""
 
     since: int = 0
     until: int = 2**63
     trace: str | None = None  # the first hex digits of a run's id
     attribute: str | None = None
 
-    def entry(self, span: Span) -> Entry | None:
-        """None for a span that is not selected or has no bearing. Raises `ValueError` for a damaged one."""
-        fields, attributes = span.fields, span.attributes
-        trace, span_id = _id(fields, "traceId", 16), _id(fields, "spanId", 8)
+    def values(self, span: Span) -> Values | None:
+        """Return the span's row, or None if it is not selected or has no bearing. A damaged span raises ValueError."""
+        fields = span.fields
+        trace, span_id = _id(fields.trace_id, "traceId", 32), _id(fields.span_id, "spanId", 16)
         kind = _kind(span)
-        if kind is None or (kind is Kind.TOOL and not self.trace):
+        if kind is None or (kind == _TOOL and not self.trace):
             return None
-        start, finish = _time(fields, "startTimeUnixNano"), _time(fields, "endTimeUnixNano")
-        if start >= self.until or (finish if kind is Kind.RUN else start) < self.since:
+        start = _time(fields.start_time_unix_nano, "startTimeUnixNano")
+        finish = _time(fields.end_time_unix_nano, "endTimeUnixNano")
+        if start >= self.until or (finish if kind == _RUN else start) < self.since:
             return None
-        in_trace = kind is Kind.RUN or (fields.get("parentSpanId") or "").strip("0")
-        run = trace if in_trace else _process(span.resource)
-        if self.trace and not (run.hex().startswith(self.trace) or trace.hex().startswith(self.trace)):
+        untraced = 0 if kind == _RUN or (fields.parent_span_id or "").strip("0") else 1
+        run = _process_id(span.resource_json) if untraced else trace
+        if self.trace and not (run.startswith(self.trace) or trace.startswith(self.trace)):
             return None
-        run_name = _text(attributes, names.RUN_NAME)
-        head = (trace, span_id, start, finish, run, int(kind), run_name)
-        if kind in (Kind.CALL, Kind.CHARGE):
-            return self._call(head, span)
-        if kind is Kind.RUN:
-            whole = self.since <= start and finish < self.until
-            return Entry(
-                *head,
-                name=run_name or str(fields.get("name") or ""),
-                stopped_by=_text(attributes, names.STOPPED_BY),
-                run_cost=_number(attributes, names.RUN_COST, NANO) if whole else None,
+        head = kind, start, span_id, run, finish, untraced, _text(span.attributes.get(names.RUN_NAME))
+        entry = self._call(Call(*head), span) if kind <= _PAID_TOOL else self._event(Event(*head), span)
+        if names.ERROR_TYPE in span.attributes or (fields.status and fields.status.code in _FAILED):
+            entry.error = _text(span.attributes.get(names.ERROR_TYPE)) or "error"
+        if self.trace:
+            entry.detail = _detail(span.attributes)
+        return astuple(entry)
+
+    def _call(self, call: Call, span: Span) -> Call:
+        attributes = span.attributes if span.scope == names.SCOPE else _with_our_names(span.attributes)
+        get = attributes.get
+        for key in attributes:
+            if key in _AMOUNTS:
+                field, scale = _AMOUNTS[key]
+                setattr(call, field, _amount(attributes, key, scale))
+        source = get(names.COST_SOURCE)
+        if call.kind == _PAID_TOOL:
+            call.name = _text(get(names.TOOL_NAME))
+        else:
+            call.name = _text(get(names.RESPONSE_MODEL) or get(names.REQUEST_MODEL))
+            operation = get(names.OPERATION)
+            # Other tracers' spans have no is_turn.
+            if (call.name or operation) and operation != "embeddings" and names.IS_TURN not in attributes:
+                call.turns = 1
+            if not (source and names.COST in attributes):
+                call.cost = 0  # without a source it is another library's figure, which no budget was charged
+                call.unpriced = int(bool(source or call.input_tokens or call.output_tokens))
+        call.name = call.name or _text(span.fields.name)
+        if source == "estimate" or get("otel_budget.usage.estimated") in _TRUE:
+            call.estimated = 1
+        if get(names.UNPRICED) in _TRUE:
+            call.unpriced = 1
+        if get(names.LOWERED) in _TRUE:
+            call.lowered = 1
+        if by := self.attribute:
+            call.attribute = _text(
+                (attributes if by in attributes else resource_attributes(span.resource_json)).get(by)
             )
-        if kind is Kind.TOOL:
-            return Entry(*head, name=_text(attributes, "gen_ai.tool.name"), error=_error(span))
-        if kind is Kind.REPEAT:
-            return Entry(*head)
-        return Entry(
-            *head,
-            name=_text(attributes, names.REQUEST_MODEL),
-            stopped_by=_text(attributes, names.STOPPED_BY) or "unknown",
-            budget=_text(attributes, names.BUDGET),
-            message=str((fields.get("status") or {}).get("message") or "") or None,
-        )
+        return call
 
-    def _call(self, head: tuple[bytes, bytes, int, int, bytes, int, str | None], span: Span) -> Entry:
-        attributes = span.attributes
-        source = _text(attributes, names.COST_SOURCE)
-        unpriced = _flag(attributes, names.UNPRICED)
-        # Without a source, a cost is another library's figure, which no budget was charged.
-        cost = _number(attributes, names.COST, NANO) if source else None
-        input_tokens = _count(attributes, "input")
-        output_tokens = _count(attributes, "output")
-        model = _text(attributes, names.RESPONSE_MODEL) or _text(attributes, names.REQUEST_MODEL)
-        by = self.attribute
-        return Entry(
-            *head,
-            name=model or str(span.fields.get("name") or ""),
-            attribute=by and _text(attributes if by in attributes else span.resource, by),
-            cost=cost,
-            input_tokens=input_tokens,
-            output_tokens=output_tokens,
-            cache_read_tokens=_count(attributes, "cache_read"),
-            cache_write_tokens=_count(attributes, "cache_write"),
-            reasoning_tokens=_count(attributes, "reasoning"),
-            cache_savings=_number(attributes, "otel_budget.cost.cache_savings", NANO, signed=True) or 0,
-            estimated=int(source == "estimate" or _flag(attributes, "otel_budget.usage.estimated")),
-            unpriced=int(unpriced or (cost is None and bool(source or input_tokens or output_tokens))),
-            error=_error(span),
-            detail=_detail(attributes, model) if self.trace else None,
-        )
+    def _event(self, event: Event, span: Span) -> Event:
+        attributes, status = span.attributes, span.fields.status
+        if event.kind == _RUN:
+            event.name = event.run_name or _text(span.fields.name)
+            event.stopped_by = _text(attributes.get(names.STOPPED_BY))
+            event.run_cost = _amount(attributes, names.RUN_COST, NANO)
+            event.run_turns = _amount(attributes, "otel_budget.run.model_calls")
+            event.whole = int(self.since <= event.start and event.finish < self.until)
+        elif event.kind == _TOOL:
+            event.name = _text(attributes.get(names.TOOL_NAME))
+        elif event.kind != _REPEAT:
+            event.name = _text(attributes.get(names.REQUEST_MODEL) or attributes.get(names.TOOL_NAME))
+            event.stopped_by = _text(attributes.get(names.STOPPED_BY)) or "unknown"
+            event.budget = _text(attributes.get(names.BUDGET))
+            event.message = _text(status and status.message)
+        return event
 
 
-def _kind(span: Span) -> Kind | None:
-    attributes = span.attributes
-    if _flag(attributes, "otel_budget.refused"):
-        return Kind.WARNING if _flag(attributes, names.DRY_RUN) else Kind.REFUSAL
-    ours = span.scope == names.SCOPE
-    client = span.fields.get("kind") in (3, "3", "SPAN_KIND_CLIENT")
-    if names.COST_SOURCE in attributes or _flag(attributes, names.UNPRICED):
-        return Kind.CHARGE if ours and not client else Kind.CALL
+def _kind(span: Span) -> int | None:
+    attributes, ours = span.attributes, span.scope == names.SCOPE
+    if attributes.get("otel_budget.refused") in _TRUE:
+        return _WARNING if attributes.get(names.DRY_RUN) in _TRUE else _REFUSAL
+    is_tool = attributes.get(names.OPERATION) == "execute_tool"
+    if ours and is_tool:
+        return _PAID_TOOL if _amount(attributes, names.COST, NANO) else _TOOL
+    client = span.fields.kind in _CLIENT
+    if names.COST_SOURCE in attributes or attributes.get(names.UNPRICED) in _TRUE:
+        return _CHARGE if ours and not client else _CALL
     if ours and client and names.OPERATION in attributes:
-        return Kind.CALL  # it failed, so it has no cost
+        return _CALL  # it failed, so it has no cost
     if names.RUN_COST in attributes:
-        return Kind.RUN
-    if _text(attributes, names.OPERATION) == "execute_tool":
-        return Kind.TOOL
-    return Kind.REPEAT if any(key.startswith("gen_ai.usage.") for key in attributes) else None
+        return _RUN
+    if is_tool:
+        return _TOOL
+    return _REPEAT if any(key.startswith("gen_ai.usage.") for key in attributes) else None
 
 
-def _process(resource: dict[str, Json]) -> bytes:
-    """An id like a trace's for a process. A Collector may add to a resource, so only these keys count."""
-    keys = ("service.instance.id", "process.pid") if "service.instance.id" in resource else sorted(resource)
-    return _digest(tuple(_text(resource, key) for key in keys))
+def _with_our_names(attributes: Attributes) -> Attributes:
+    """Return another tracer's attributes, with its token counts under the conventions' names too."""
+    counts = {
+        keys[0]: attributes[key] for keys in names.TOKEN_COUNTS.values() for key in keys[::-1] if key in attributes
+    }
+    return attributes | counts
 
 
 @functools.lru_cache(maxsize=256)
-def _digest(identity: tuple[str | None, ...]) -> bytes:
-    return hashlib.blake2b(json.dumps(identity).encode(), digest_size=16).digest()
+def _process_id(resource_json: bytes) -> str:
+    """Return an id like a trace's for a process. A Collector may add to a resource, so few keys count."""
+    resource = resource_attributes(resource_json)
+    keys = ("service.instance.id", "process.pid") if "service.instance.id" in resource else sorted(resource)
+    identity = [_text(resource[key]) if key in resource else None for key in keys]
+    return hashlib.blake2b(json.dumps(identity).encode(), digest_size=16).hexdigest()
 
 
-def _detail(attributes: dict[str, Json], model: str | None) -> str:
-    operation = _text(attributes, names.OPERATION)
-    tools = unwrap(attributes.get("otel_budget.tools")) or []
-    no_turn = names.IS_TURN in attributes or operation == "embeddings"  # other tracers' spans have only the latter
-    reasons = unwrap(attributes.get("gen_ai.response.finish_reasons")) or []
-    return json.dumps(
-        {
-            "operation": operation,
-            "is_turn": bool(model or operation) and not no_turn,
-            "tools": _texts(tools),
-            "finish_reasons": _texts(reasons),
-            "waited": (_number(attributes, "otel_budget.wait", NANO) or 0) / NANO,
-        }
-    )
+def _detail(attributes: Attributes) -> str:
+    limit = "otel_budget.limit.max_cost"
+    detail = {
+        "operation": _text(attributes.get(names.OPERATION)) or None,
+        "tools": _texts(attributes.get("otel_budget.tools")),
+        "finish_reasons": _texts(attributes.get("gen_ai.response.finish_reasons")),
+        "stopped_by": _text(attributes.get(names.STOPPED_BY)) or None,
+        "has_cost": names.COST in attributes,
+        "max_cost_usd": _amount(attributes, limit, NANO) / NANO if limit in attributes else None,
+    }
+    return json.dumps(detail)
+
+
+def _id(value: Any, field: str, digits: int) -> str:
+    try:
+        if len(checked := bytes.fromhex(value).hex()) == digits:
+            return checked
+    except (TypeError, ValueError):
+        pass
+    raise ValueError(f"{field} is not {digits} hex digits")
+
+
+def _time(value: Any, field: str) -> int:
+    try:
+        if 0 <= (checked := int(value)) < 2**63:
+            return checked
+    except (TypeError, ValueError):
+        pass
+    raise ValueError(f"{field} is not a time in nanoseconds")
+
+
+def _text(value: Any) -> str:
+    return value if type(value) is str else "" if value is None else json.dumps(value, ensure_ascii=False)
 
 
 def _texts(value: Any) -> list[str]:
-    return [str(item) for item in value] if isinstance(value, list) else [str(value)]
+    return [_text(item) for item in (value if isinstance(value, list) else [value] if value else [])]
 
 
-def _error(span: Span) -> str | None:
-    failed = (span.fields.get("status") or {}).get("code") in (2, "2", "STATUS_CODE_ERROR")
-    return _text(span.attributes, names.ERROR_TYPE) or ("error" if failed else None)
-
-
-def _id(fields: Json, key: str, size: int) -> bytes:
+def _amount(attributes: Attributes, key: str, scale: int = 1) -> int:
     try:
-        if len(value := bytes.fromhex(fields[key])) == size:
+        value = round(float(attributes.get(key, 0)) * scale)
+        if 0 <= value < 2**63 or (key == _SAVINGS and -(2**63) < value < 0):
             return value
-    except (KeyError, TypeError, ValueError):
-        pass
-    raise ValueError(f"{key} is not {size * 2} hex digits")
-
-
-def _time(fields: Json, key: str) -> int:
-    try:
-        if 0 <= (value := int(fields[key])) < 2**63:
-            return value
-    except (KeyError, TypeError, ValueError):
-        pass
-    raise ValueError(f"{key} is not a time in nanoseconds")
-
-
-def _text(attributes: dict[str, Json], key: str) -> str | None:
-    if key not in attributes:
-        return None
-    value = unwrap(attributes[key])
-    return value if value is None or isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-
-def _flag(attributes: dict[str, Json], key: str) -> bool:
-    # A trip through Zipkin turns every value into a string, here and in _number.
-    return key in attributes and str(unwrap(attributes[key])).lower() in ("true", "1")
-
-
-def _count(attributes: dict[str, Json], kind: str) -> int:
-    for key in names.TOKEN_COUNTS[kind]:
-        if key in attributes:
-            return _number(attributes, key) or 0
-    return 0
-
-
-def _number(attributes: dict[str, Json], key: str, scale: int = 1, *, signed: bool = False) -> int | None:
-    if key not in attributes:
-        return None
-    try:
-        value = round(float(unwrap(attributes[key])) * scale)
-        if (signed or value >= 0) and abs(value) < 2**63:
-            return value
-    except (KeyError, OverflowError, TypeError, ValueError):
+    except (OverflowError, TypeError, ValueError):
         pass
     raise ValueError(f"{key} is not a valid amount: {json.dumps(attributes[key])}")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import csv
 import dataclasses
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import TextIO
 
 from otel_budget._report.summary import Summary
@@ -14,6 +14,7 @@ from otel_budget._util.text import printable
 
 
 def write_json(summary: Summary, out: TextIO) -> None:
+    """Write the whole report as one JSON object."""
     files, tally = summary.files, summary.tally
     read = {
         "files": len(files.files),
@@ -25,13 +26,15 @@ def write_json(summary: Summary, out: TextIO) -> None:
         "groups": tally.groups(summary.by),
         "runs": summary.runs,
         "stops": tally.stops(),
-        "unpriced": tally.unpriced_models(summary.top),
+        "unpriced": summary.unpriced,
+        "per_run": summary.per_run,
+        "what_if": summary.what_if,
         "damage": map(dataclasses.asdict, files.damage),
     }
     if summary.one_run:
-        lists["steps"] = tally.steps()
+        lists["steps"] = _steps(summary)
     out.write(f'{{\n  "totals": {json.dumps(summary.totals)},\n  "read": {json.dumps(read)},')
-    out.write(f'\n  "by": {json.dumps(summary.by)}')
+    out.write(f'\n  "by": {json.dumps(summary.by)},\n  "per_day": {json.dumps(summary.per_day)}')
     for name, rows in lists.items():
         out.write(f',\n  "{name}": [')
         for index, row in enumerate(rows):
@@ -41,13 +44,18 @@ def write_json(summary: Summary, out: TextIO) -> None:
 
 
 def write_csv(summary: Summary, out: TextIO) -> None:
+    """Write every group or, for one run, every step."""
     writer = csv.writer(out, lineterminator="\n")
     if summary.one_run:
-        header, rows = STEP_FIELDS, summary.tally.steps()
+        header, rows = STEP_FIELDS, _steps(summary)
     else:
         header, rows = (summary.by, *GROUP_FIELDS), summary.tally.groups(summary.by)
     writer.writerow(map(_cell, header))
     writer.writerows(map(_cell, row.values()) for row in rows)
+
+
+def _steps(summary: Summary) -> Iterator[Row]:
+    return ({field: step[field] for field in STEP_FIELDS} for step in summary.tally.steps())
 
 
 def _cell(value: object) -> object:

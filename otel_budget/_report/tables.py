@@ -7,18 +7,21 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
+from otel_budget._report.limits import PERCENTILES
 from otel_budget._report.summary import Summary
 from otel_budget._report.tally import GROUP_FIELDS, GROUPINGS, Row
+from otel_budget._report.wording import MAX_STEPS, limit_actions
 from otel_budget._util.text import moment, places_for, shortened, shown_name, usd
 
-_MAX_STEPS = 1000
 _MAX_DAYS = 62
 _ID_DIGITS = 12
-_TEXT_COLUMNS = {"Id", "Run", "Started", "Stopped by", "Limit", "Budget", "Latest", "Model", "Step", "Notes"}
+_TEXT_COLUMNS = {"Id", "Run", "Started", "Stopped by", "Limit", "Budget", "Latest", "Model", "Step", "Notes", "On each"}
 
 
 @dataclass
 class Table:
+    """A table of text, which the terminal and the page each draw in their own way."""
+
     title: str
     columns: list[str]
     rows: list[list[str]]
@@ -30,17 +33,20 @@ class Table:
 
 
 def tables(summary: Summary, groupings: Iterable[str]) -> list[Table]:
+    """Return the tables that have rows, in the order in which they are shown."""
     found = [_groups(summary, by) for by in groupings]
-    found = [_steps(summary), *found] if summary.one_run else [*found, _runs(summary)]
-    return [table for table in (*found, _stops(summary), _unpriced(summary)) if table.rows]
+    if summary.one_run:
+        found.insert(0, _steps(summary))
+    else:
+        found += [_runs(summary), _per_run(summary), _per_day(summary)]
+    return [table for table in (_what_if(summary), *found, _stops(summary), _unpriced(summary)) if table.rows]
 
 
 def _groups(summary: Summary, by: str) -> Table:
-    groups = summary.tally.groups(by)
     if by == "day":
-        shown = list(deque(groups, maxlen=max(summary.top, _MAX_DAYS)))
+        shown = list(deque(summary.tally.groups(by), maxlen=max(summary.top, _MAX_DAYS)))
     else:
-        shown = list(itertools.islice(groups, summary.top))
+        shown = list(summary.tally.groups(by, summary.top))
     rest = {name: summary.totals[name] - sum(group[name] for group in shown) for name in GROUP_FIELDS}
     footnotes = []
     if rest["calls"]:
@@ -81,7 +87,53 @@ def _runs(summary: Summary) -> Table:
         for run in summary.runs
     ]
     columns = ["Run", "Id", "Started", "Calls", "Cost", "Stopped by"]
-    return Table("Dearest runs", columns, rows, costs, ["--trace ID shows a run turn by turn."])
+    return Table("Most expensive runs", columns, rows, costs, ["--trace ID shows a run turn by turn."])
+
+
+def _per_run(summary: Summary) -> Table:
+    footnote = "A limit at p99 would stop 1 run in 100. --what-if max_cost=USD tries one."
+    named = [(shown_name(row["key"]), row) for row in summary.per_run]
+    return _percentiles("Cost and turns of one run", ["Run", "Runs"], named, footnote)
+
+
+def _per_day(summary: Summary) -> Table:
+    found, by = summary.per_day, shown_name(summary.by)
+    named = []
+    if found and found["all"]:
+        named = [("(all)", found["all"]), *((shown_name(row["key"]), row) for row in found["values"])]
+    footnote = "Only UTC days with a call count. The first row is the one to choose a daily quota from."
+    return _percentiles(f"Cost and turns of one {by} in one day", [by, "Days"], named, footnote)
+
+
+def _percentiles(title: str, columns: list[str], named: list[tuple[str, Row]], footnote: str) -> Table:
+    places = places_for(max((row["cost_usd"]["p95"] for _, row in named), default=0))
+    rows = [
+        [
+            name,
+            f"{row['count']:,}",
+            *(usd(cost, places) for cost in row["cost_usd"].values()),
+            *(f"{turns:,}" for turns in row["turns"].values()),
+        ]
+        for name, row in named
+    ]
+    first, *others = PERCENTILES
+    return Table(title, [*columns, f"Cost {first}", *others, f"Turns {first}", *others], rows, [], [footnote])
+
+
+def _what_if(summary: Summary) -> Table:
+    total = summary.totals["cost_usd"]
+    rows = [
+        [
+            f"{row['setting']}={row['limit']:.12g}",
+            "run" if row["per"] == "run" else f"{shown_name(summary.by)} and day",
+            f"{row['stopped']:,} of {row['count']:,}",
+            usd(row["saving_usd"]),
+            f"{row['saving_usd'] / total:.0%}" if total else "",
+        ]
+        for row in summary.what_if
+    ]
+    footnote = "A stopped run is taken to spend up to the limit, and not to be tried again."
+    return Table("What if", ["Limit", "On each", "Stopped", "Saved", "Of the cost"], rows, [], [footnote])
 
 
 def _stops(summary: Summary) -> Table:
@@ -99,21 +151,22 @@ def _stops(summary: Summary) -> Table:
 
 
 def _unpriced(summary: Summary) -> Table:
-    models = summary.tally.unpriced_models(summary.top) if summary.totals["unpriced_calls"] else []
-    rows = [[shown_name(model["model"]), *_counts(model), usd(model["estimated_cost_usd"])] for model in models]
+    rows = [
+        [shown_name(model["model"]), *_counts(model), usd(model["estimated_cost_usd"])] for model in summary.unpriced
+    ]
     footnote = "Their true cost is unknown, and + marks each sum that has one. Add these models to the prices setting."
     return Table("Unpriced calls", ["Model", "Calls", "Input", "Output", "Estimate charged"], rows, [], [footnote])
 
 
 def _steps(summary: Summary) -> Table:
-    steps = list(itertools.islice(summary.tally.steps(), _MAX_STEPS + 1))
-    footnotes = [f"These are the first {_MAX_STEPS:,} steps. --csv has all of them."] * (len(steps) > _MAX_STEPS)
-    del steps[_MAX_STEPS:]
+    steps = list(itertools.islice(summary.tally.steps(), MAX_STEPS + 1))
+    footnotes = [f"These are the first {MAX_STEPS:,} steps. --csv has all of them."] * (len(steps) > MAX_STEPS)
+    del steps[MAX_STEPS:]
     places = max(places_for(summary.totals["cost_usd"]), 4)
     nested = len({step["run_name"] for step in steps if step["run_name"]}) > 1
     rows = []
     for step in steps:
-        billed = step["type"] in ("call", "charge")
+        billed = step["type"] in ("call", "charge") or step["cost_usd"]
         prefix = {"tool": "tool ", "refusal": "refused ", "warning": "would refuse "}.get(step["type"], "")
         amounts = [
             f"{step['input_tokens']:,}",
@@ -137,18 +190,15 @@ def _steps(summary: Summary) -> Table:
 def _remarks(step: Row, nested: bool) -> Iterator[str]:
     if nested and step["run_name"]:
         yield f"in {step['run_name']}"
-    if step["stopped_by"]:
-        yield step["stopped_by"]
+    yield from limit_actions(step)
     if step["tools"]:
         yield f"asks for {', '.join(step['tools'])}"
     if step["cache_read_tokens"]:
         yield f"{step['cache_read_tokens']:,} cached"
-    if step["waited"]:
-        yield f"waited {step['waited']:.1f}s"
     if "length" in (step["finish_reasons"] or ()):
         yield "cut short"
     yield from (flag for flag in ("estimated", "unpriced") if step[flag])
-    if step["error"]:
+    if step["error"] and not step["stopped_by"]:
         yield f"failed: {step['error']}"
 
 

@@ -2,70 +2,85 @@
 
 from __future__ import annotations
 
+import heapq
+import itertools
 import json
 import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
+from operator import itemgetter
 from typing import Any
 
-from otel_budget._report.entries import NANO, Entry, Kind
+from otel_budget._report.entries import NANO, Call, Event, Kind, Values
 
 # A row of results, ready for JSON: money is in dollars and times are ISO 8601.
 Row = dict[str, Any]
 
 OUTSIDE_ANY_RUN = "(calls outside any run)"
-GROUPINGS = {"model": "name", "run": "run_name", "day": f"date(start / {NANO}, 'unixepoch')"}
+DAY_NUMBER = f"start / {86_400 * NANO}"
+GROUPINGS = {
+    "model": f"iif(kind = {Kind.PAID_TOOL}, 'tool ' || name, name)",
+    "run": "run_name",
+    "day": f"date(start / {NANO}, 'unixepoch')",
+}
 
-_BILLED = f"kind <= {Kind.CHARGE}"
 _TOKENS = ("input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens", "reasoning_tokens")
-
 # total() adds in doubles: exact in nanodollars up to $9 million, and it cannot overflow as sum() can.
 _SUMS = {
-    "calls": f"total({_BILLED})",
+    "calls": "count(*)",
     "cost_usd": "total(cost)",
     **{name: f"total({name})" for name in _TOKENS},
     "cache_savings_usd": "total(cache_savings)",
     "estimated_calls": "total(estimated)",
     "estimated_cost_usd": "total(cost * estimated)",
     "unpriced_calls": "total(unpriced)",
-    "failed_calls": f"total({_BILLED} AND error IS NOT NULL)",
+    "failed_calls": "total(error != '')",
+    "recorded_charges": f"total(kind = {Kind.CHARGE})",
+    "paid_tool_calls": f"total(kind = {Kind.PAID_TOOL})",
+    "paid_tool_cost_usd": f"total(cost * (kind = {Kind.PAID_TOOL}))",
+    "waited_calls": "total(wait > 0)",
+    "waited_seconds": "total(wait)",
+    "lowered_calls": "total(lowered)",
+    "resends": "total(resends)",
+    "resend_cost_usd": "total(resend_cost)",
 }
-_SELECT_SUMS = ", ".join(f"{expression} AS {name}" for name, expression in _SUMS.items())
 GROUP_FIELDS = tuple(_SUMS)
 STEP_FIELDS: tuple[str, ...] = (
     *("turn", "type", "time", "seconds", "name", "run_name", "cost_usd", "running_cost_usd", *_TOKENS),
     *("estimated", "unpriced", "error", "operation", "tools", "finish_reasons", "waited"),
-    *("stopped_by", "budget", "message", "span_id"),
+    *("stopped_by", "budget", "message", "span_id", "lowered", "resends", "resend_cost_usd"),
 )
+_STEP_COLUMNS = "kind, start, span AS span_id, start AS time, finish - start AS seconds, name, run_name, error, detail"
 
 
 class Tally:
-    def __init__(self, entries: Iterable[Entry]) -> None:
+    """The selected spans, each once, and the questions that a report asks of them.
+
+    The tables `calls` and `events` have the fields of `Call` and `Event`, and `runs` has a row for each run.
+    """
+
+    def __init__(self, batches: Iterable[list[Values]]) -> None:
         self._db = sqlite3.connect("")  # a file that SQLite removes, even if we are killed
-        # The start is in the key because programs that seed `random` repeat each other's ids.
-        # It comes first because files are roughly in time order, which keeps inserts local.
-        self._db.executescript(f"""
-            PRAGMA journal_mode = OFF;
-            PRAGMA temp_store = FILE;
-            PRAGMA cache_size = -16000;
-            CREATE TABLE entries ({", ".join(Entry._fields)}, PRIMARY KEY (start, span, trace)) WITHOUT ROWID;
+        self._db.executescript("""
+            PRAGMA journal_mode = OFF; PRAGMA temp_store = FILE; PRAGMA cache_size = -8000; PRAGMA threads = 2;
         """)
-        self._offered = 0
-        slots = ", ".join("?" * len(Entry._fields))
-        self._db.executemany(f"INSERT OR IGNORE INTO entries VALUES ({slots})", self._counted(entries))
-        self._duplicates = self._offered - self._db.total_changes
+        self._group_tables: dict[str, str] = {}
+        self._duplicates = self._load(batches)
         self._db.executescript(f"""
-            CREATE TABLE runs AS
-            SELECT run, min(start) AS start, max(finish) AS finish, total({_BILLED}) AS calls, total(cost) AS cost,
-                   total(input_tokens) AS input_tokens, total(output_tokens) AS output_tokens,
-                   total(unpriced) AS unpriced, max(run_cost) AS stated_cost
-            FROM entries WHERE kind <= {Kind.RUN} GROUP BY run;
+            -- A column outside an aggregate comes from the row that min() picks.
+            CREATE TABLE runs (run PRIMARY KEY, start, name, calls, cost, turns) WITHOUT ROWID;
+            INSERT INTO runs
+            SELECT run, min(start), iif(untraced, '{OUTSIDE_ANY_RUN}', run_name), count(*), total(cost), total(turns)
+            FROM calls GROUP BY run;
+            INSERT OR IGNORE INTO runs
+            SELECT run, min(start), iif(untraced, '{OUTSIDE_ANY_RUN}', run_name), 0, 0, 0
+            FROM events WHERE kind <= {Kind.RUN} GROUP BY run;
 
             -- A refusal says more than the mark on its run's span, which is all that a reply cut short leaves.
             CREATE TABLE stops AS
             SELECT run, iif(kind = {Kind.RUN}, finish, start) AS time, kind, stopped_by, budget, message,
-                   coalesce(run_name, iif(kind = {Kind.RUN}, name, NULL)) AS run_name
-            FROM entries WHERE stopped_by IS NOT NULL;
+                   iif(kind = {Kind.RUN}, name, run_name) AS run_name
+            FROM events WHERE stopped_by != '';
             CREATE INDEX stops_by_run ON stops (run, stopped_by, kind);
             DELETE FROM stops WHERE kind = {Kind.RUN} AND EXISTS (
                 SELECT 1 FROM stops AS refusal
@@ -73,107 +88,164 @@ class Tally:
             );
         """)
 
+    def _load(self, batches: Iterable[list[Values]]) -> int:
+        """Store the entries, and return how many were duplicates."""
+        inserts = []
+        for table, fields in (("calls", Call.__struct_fields__), ("events", Event.__struct_fields__)):
+            # The start is in the key because programs that seed `random` repeat each other's ids.
+            # It comes first because files are roughly in time order, which keeps inserts local.
+            self._db.execute(
+                f"CREATE TABLE {table} ({', '.join(fields)}, PRIMARY KEY (start, span, run)) WITHOUT ROWID"
+            )
+            inserts.append(f"INSERT OR IGNORE INTO {table} VALUES ({', '.join('?' * len(fields))})")
+        offered, last_billed = 0, int(Kind.PAID_TOOL)
+        for batch in batches:
+            offered += len(batch)
+            self._db.executemany(inserts[0], [values for values in batch if values[0] <= last_billed])
+            self._db.executemany(inserts[1], [values for values in batch if values[0] > last_billed])
+        return offered - self._db.total_changes
+
     def close(self) -> None:
         self._db.close()
 
-    def totals(self) -> Row:
-        [calls] = self._rows(f"""
-            SELECT {_SELECT_SUMS}, total(kind = {Kind.CHARGE}) AS recorded_charges,
-                   total(kind = {Kind.REFUSAL}) AS refused_calls, total(kind = {Kind.WARNING}) AS dry_run_warnings,
-                   total(kind = {Kind.REPEAT}) AS spans_left_out,
-                   min(start) FILTER (WHERE kind < {Kind.RUN}) AS first_time,
-                   max(start) FILTER (WHERE kind < {Kind.RUN}) AS last_time
-            FROM entries""")
-        # Each span's cost is rounded to a nanodollar, so allow that much for each.
-        [runs] = self._rows(f"""
-            SELECT count(*) AS runs,
-                   (SELECT count(DISTINCT run) FROM stops WHERE kind != {Kind.WARNING}) AS stopped_runs,
-                   total(stated_cost > cost + calls) AS incomplete_runs,
-                   total(iif(stated_cost > cost + calls, stated_cost - cost, 0)) AS missing_cost_usd
-            FROM runs""")
-        return calls | runs | {"duplicate_spans": self._duplicates}
+    def rows(self, query: str, *parameters: object) -> Iterator[Row]:
+        """Run a statement, and return its rows in the units that the columns' names call for."""
+        cursor = self._db.execute(query, parameters)
+        names = [column[0] for column in cursor.description or ()]
+        return ({name: _in_units(name, value) for name, value in zip(names, values, strict=True)} for values in cursor)
 
-    def groups(self, by: str) -> Iterator[Row]:
-        """Days in order; anything else from the dearest down."""
+    def calls_in_order(self, per: str = "run", where: str = "true") -> Iterator[tuple[Any, Iterator[Call]]]:
+        """Yield each run's id with its calls in the order in which they started, for a pass that needs that order.
+
+        `per` and `where` are SQL over `calls`, to group by something else and to leave calls out. The calls are
+        streamed, since one run can have millions: finish with them before taking the next run.
+        """
+        cursor = self._db.execute(f"SELECT {per} AS key, * FROM calls WHERE {where} ORDER BY key, start, span")
+        for key, rows in itertools.groupby(cursor, itemgetter(0)):
+            yield key, (Call(*row[1:]) for row in rows)
+
+    def totals(self, by: str) -> Row:
+        """Return the sums over everything. They are added up from the groups, which the report needs anyway."""
+        sums = ", ".join(f"total({name}) AS {name}" for name in _SUMS)
+        [calls] = self.rows(f"SELECT {sums} FROM {self._group_table(by)}")
+        [events] = self.rows(f"""
+            SELECT total(kind = {Kind.REFUSAL}) AS refused_calls, total(kind = {Kind.WARNING}) AS dry_run_warnings,
+                   total(kind = {Kind.REPEAT}) AS spans_left_out
+            FROM events""")
+        [period] = self.rows(f"""
+            SELECT min(start) AS first_time, max(start) AS last_time FROM (
+                SELECT min(start) AS start FROM calls UNION ALL SELECT max(start) FROM calls
+                UNION ALL SELECT start FROM events WHERE kind < {Kind.RUN})""")
+        # Each span's cost is rounded to a nanodollar, so allow that much for each.
+        [runs] = self.rows(f"""
+            SELECT (SELECT count(*) FROM runs) AS runs,
+                   (SELECT count(DISTINCT run) FROM stops WHERE kind != {Kind.WARNING}) AS stopped_runs,
+                   count(*) AS incomplete_runs, total(stated_cost - cost) AS missing_cost_usd
+            FROM (SELECT run, max(run_cost) AS stated_cost FROM events WHERE whole GROUP BY run) JOIN runs USING (run)
+            WHERE stated_cost > cost + calls""")
+        return calls | events | period | runs | {"duplicate_spans": self._duplicates}
+
+    def groups(self, by: str, limit: int = -1) -> Iterator[Row]:
+        """Yield each group's sums: days in order, and anything else from the most expensive down."""
         order = "key" if by == "day" else "cost_usd DESC, calls DESC, key"
-        return self._rows(f"""
-            SELECT {GROUPINGS.get(by, "attribute")} AS key, {_SELECT_SUMS}
-            FROM entries WHERE {_BILLED} GROUP BY key ORDER BY {order}""")
+        return self.rows(f"SELECT * FROM {self._group_table(by)} ORDER BY {order} LIMIT ?", limit)
+
+    def _group_table(self, by: str) -> str:
+        if by not in self._group_tables:
+            table = self._group_tables[by] = f"groups_{len(self._group_tables)}"
+            sums = ", ".join(f"{expression} AS {name}" for name, expression in _SUMS.items())
+            key = GROUPINGS.get(by, "attribute")
+            self._db.execute(f"CREATE TABLE {table} AS SELECT {key} AS key, {sums} FROM calls GROUP BY key")
+        return self._group_tables[by]
 
     def unpriced_models(self, limit: int) -> list[Row]:
+        """Return the models with no price that were called most."""
         query = """
             SELECT name AS model, count(*) AS calls, total(input_tokens) AS input_tokens,
                    total(output_tokens) AS output_tokens, total(cost) AS estimated_cost_usd
-            FROM entries WHERE unpriced GROUP BY name ORDER BY calls DESC, name LIMIT ?"""
-        return list(self._rows(query, limit))
+            FROM calls WHERE unpriced GROUP BY name ORDER BY calls DESC, name LIMIT ?"""
+        return list(self.rows(query, limit))
 
-    def dearest_runs(self, limit: int) -> list[Row]:
-        # A run is named after its outermost span or, if that was never written, after its first call's run.
+    def most_expensive_runs(self, limit: int) -> list[Row]:
+        """Return the top runs. Each is named after its outermost span or, if there is none, its first call's run."""
         query = f"""
-            WITH dearest AS (SELECT * FROM runs ORDER BY cost DESC, calls DESC, start, run LIMIT ?),
-            names AS (
-                SELECT run, iif(run != trace, ?, iif(kind = {Kind.RUN}, name, run_name)) AS name,
-                       row_number() OVER (PARTITION BY run ORDER BY kind != {Kind.RUN}, start, finish DESC) AS place
-                FROM entries WHERE kind <= {Kind.RUN} AND run IN (SELECT run FROM dearest)
+            WITH top AS (SELECT * FROM runs ORDER BY cost DESC, calls DESC, start, run LIMIT ?),
+            spans AS (
+                SELECT run, kind, start, finish, name, input_tokens, output_tokens, unpriced
+                FROM calls WHERE run IN (SELECT run FROM top)
+                UNION ALL SELECT run, kind, start, finish, name, 0, 0, 0
+                FROM events WHERE kind <= {Kind.RUN} AND run IN (SELECT run FROM top)
+            ),
+            outermost AS (
+                SELECT run, name, row_number() OVER (PARTITION BY run ORDER BY start, finish DESC) AS place
+                FROM events WHERE kind = {Kind.RUN} AND run IN (SELECT run FROM top)
             )
-            SELECT lower(hex(run)) AS id, name, start AS time, finish - start AS seconds, calls, cost AS cost_usd,
-                   input_tokens, output_tokens, unpriced AS unpriced_calls,
-                   (SELECT stopped_by FROM stops WHERE stops.run = dearest.run AND kind != {Kind.WARNING}
+            SELECT run AS id, coalesce(outermost.name, top.name) AS name, min(spans.start) AS time,
+                   max(finish) - min(spans.start) AS seconds, calls, cost AS cost_usd,
+                   total(input_tokens) AS input_tokens, total(output_tokens) AS output_tokens,
+                   total(unpriced) AS unpriced_calls,
+                   (SELECT stopped_by FROM stops WHERE stops.run = top.run AND kind != {Kind.WARNING}
                     ORDER BY time LIMIT 1) AS stopped_by
-            FROM dearest JOIN names USING (run) WHERE place = 1 ORDER BY cost DESC, calls DESC, start, run"""
-        return list(self._rows(query, limit, OUTSIDE_ANY_RUN))
+            FROM top JOIN spans USING (run) LEFT JOIN (SELECT * FROM outermost WHERE place = 1) AS outermost USING (run)
+            GROUP BY run ORDER BY cost DESC, calls DESC, top.start, run"""
+        return list(self.rows(query, limit))
 
     def stops(self) -> list[Row]:
-        """For each limit: how often it bound, and the latest case."""
+        """Return how often each limit stopped a run, and the latest case."""
         query = f"""
             SELECT stopped_by, budget, kind = {Kind.WARNING} AS dry_run, count(DISTINCT run) AS runs,
-                   total(kind < {Kind.RUN}) AS calls, max(time) AS last_time, lower(hex(run)) AS last_run_id,
+                   total(kind < {Kind.RUN}) AS calls, max(time) AS last_time, run AS last_run_id,
                    run_name AS last_run_name, message AS last_message
             FROM stops GROUP BY stopped_by, budget, dry_run ORDER BY dry_run, runs DESC, stopped_by, budget"""
-        return list(self._rows(query))
+        return list(self.rows(query))
 
     def timeline(self, seconds: int, models: Sequence[str]) -> Iterator[Row]:
-        """Cost in each period of that length, for each of `models` and for the rest together (as None)."""
+        """Yield the cost in each period of that length, for each of `models` and for the rest together (as None)."""
+        model = GROUPINGS["model"]
         query = f"""
-            SELECT start / {NANO} / ? AS period, iif(name IN ({", ".join("?" * len(models))}), name, NULL) AS model,
+            SELECT start / {NANO} / ? AS period, iif({model} IN ({", ".join("?" * len(models))}), {model}, '') AS model,
                    total(cost) AS cost_usd
-            FROM entries WHERE {_BILLED} GROUP BY period, model"""
-        return self._rows(query, seconds, *models)
+            FROM calls GROUP BY period, model"""
+        return self.rows(query, seconds, *models)
 
     def steps(self) -> Iterator[Row]:
-        """Calls, tools and refusals in order, with each turn's number and the cost so far."""
-        query = f"""
-            SELECT kind, start AS time, finish - start AS seconds, name, run_name, cost AS cost_usd,
-                   total(cost) OVER (ORDER BY start, span, trace ROWS UNBOUNDED PRECEDING) AS running_cost_usd,
-                   {", ".join(_TOKENS)}, estimated, unpriced, error, stopped_by, budget, message, detail,
-                   lower(hex(span)) AS span_id
-            FROM entries WHERE kind NOT IN ({Kind.RUN}, {Kind.REPEAT}) ORDER BY start, span, trace"""
-        turns = 0
-        for row in self._rows(query):
-            row |= json.loads(row["detail"] or "{}")
-            row["type"] = Kind(row["kind"]).name.lower()
-            if row.get("is_turn"):
+        """Yield calls, tools and refusals in order, with each turn's number and the cost so far.
+
+        A step has `STEP_FIELDS`, and its `start` in nanoseconds.
+        """
+        calls = self.rows(f"""
+            SELECT {_STEP_COLUMNS}, turns, cost, cost AS cost_usd, {", ".join(_TOKENS)}, estimated, unpriced,
+                   wait AS waited_seconds, lowered, resends, resend_cost AS resend_cost_usd
+            FROM calls ORDER BY start, span""")
+        events = self.rows(f"""
+            SELECT {_STEP_COLUMNS}, budget, message, {", ".join(f"0 AS {name}" for name in _TOKENS)}
+            FROM events WHERE kind NOT IN ({Kind.RUN}, {Kind.REPEAT}) ORDER BY start, span""")
+        turns = spent = 0
+        for row in heapq.merge(calls, events, key=itemgetter("start")):
+            row |= json.loads(row["detail"])
+            kind, spent = Kind(row["kind"]), spent + row.get("cost", 0)
+            row["type"] = "tool" if kind is Kind.PAID_TOOL else kind.name.lower()
+            row["running_cost_usd"], row["waited"] = spent / NANO, row.get("waited_seconds")
+            if not row["has_cost"]:
+                row["cost_usd"] = None
+            if row.get("turns"):
                 row["turn"] = turns = turns + 1
-            yield {field: row.get(field) for field in STEP_FIELDS}
+            yield {field: row.get(field) for field in (*STEP_FIELDS, "start")}
 
-    def _counted(self, entries: Iterable[Entry]) -> Iterator[Entry]:
-        for entry in entries:
-            self._offered += 1
-            yield entry
-
-    def _rows(self, query: str, *parameters: object) -> Iterator[Row]:
-        cursor = self._db.execute(query, parameters)
-        names = [column[0] for column in cursor.description]
-        for values in cursor:
-            yield {name: _in_units(name, value) for name, value in zip(names, values, strict=True)}
+    def run_spans(self, limit: int) -> list[Row]:
+        """Return the first spans of runs and agents, outermost first, each with the `max_cost_usd` that it had."""
+        query = f"""
+            SELECT name, start, finish - start AS seconds, run_cost AS cost_usd, stopped_by, detail
+            FROM events WHERE kind = {Kind.RUN} ORDER BY start, finish DESC LIMIT ?"""
+        return [json.loads(row["detail"]) | row for row in self.rows(query, limit)]
 
 
 def _in_units(column: str, value: Any) -> Any:
-    """A column's name says what it holds."""
+    """Convert a value to what its column's name says that it holds."""
     if value is None or isinstance(value, str):
-        return value
+        return value or None
     if column.endswith(("_usd", "seconds")):
         return value / NANO
     if column.endswith("time"):
         return datetime.fromtimestamp(value // 10**6 / 1000, UTC).isoformat(timespec="milliseconds")
-    return bool(value) if column in ("dry_run", "estimated", "unpriced") else int(value)
+    return bool(value) if column in ("dry_run", "estimated", "unpriced", "lowered") else int(value)

@@ -13,6 +13,7 @@ _UNBROKEN = {"Id", "Turn", "Limit", "Budget"}
 
 
 def print_report(summary: Summary) -> None:
+    """Print the figures, the tables and the notes to standard output."""
     console = Console(markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
         console.width = 200  # a log or a pipe has no edge to wrap names at

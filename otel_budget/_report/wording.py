@@ -6,17 +6,23 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from otel_budget._report.summary import Summary
+from otel_budget._report.tally import Row
 from otel_budget._telemetry.trace_files.reader import TraceFiles
 from otel_budget._util.text import counted, moment, printable, shown_name, usd
 
+MAX_STEPS = 1000  # of one run, in the terminal and on the page
+
 
 class Figure(NamedTuple):
+    """A headline number, with a line of detail."""
+
     label: str
     value: str
     detail: str
 
 
 def heading(summary: Summary) -> tuple[str, str]:
+    """Return the title, and a line that says what the report covers."""
     totals = summary.totals
     scope = counted(len(summary.files.files), "file")
     if totals["first_time"]:
@@ -27,14 +33,18 @@ def heading(summary: Summary) -> tuple[str, str]:
 
 
 def figures(summary: Summary) -> list[Figure]:
+    """Return the headline numbers."""
     totals = summary.totals
     inputs, outputs = totals["input_tokens"], totals["output_tokens"]
     caveats = []
     if totals["estimated_calls"]:
         caveats.append(f"{usd(totals['estimated_cost_usd'])} of it estimated")
+    if totals["paid_tool_calls"]:
+        caveats.append(f"{usd(totals['paid_tool_cost_usd'])} for tools")
     if totals["unpriced_calls"]:
         caveats.append(f"{counted(totals['unpriced_calls'], 'call')} unpriced")
     kinds = {"failed": "failed_calls", "estimated": "estimated_calls", "recorded by hand": "recorded_charges"}
+    kinds["to paid tools"] = "paid_tool_calls"
     calls = [f"{totals[key]:,} {label}" for label, key in kinds.items() if totals[key]]
     cached = f"{totals['cache_read_tokens'] / inputs:.0%} of input read from cache" if inputs else ""
     refused = f"{counted(totals['refused_calls'], 'call')} refused"
@@ -48,11 +58,47 @@ def figures(summary: Summary) -> list[Figure]:
         Figure("Tokens", f"{inputs + outputs:,}", f"{inputs:,} in, {outputs:,} out"),
         Figure("Cache savings", usd(totals["cache_savings_usd"]), cached),
         last,
+        *_limit_effects(totals),
     ]
 
 
+def _limit_effects(totals: Row) -> Iterator[Figure]:
+    if totals["waited_calls"]:
+        yield Figure(
+            "Waited", duration(totals["waited_seconds"]), f"{counted(totals['waited_calls'], 'call')}, for budget"
+        )
+    if totals["lowered_calls"]:
+        yield Figure("Lowered", f"{totals['lowered_calls']:,}", "sent with a lower maximum output")
+    if totals["resends"]:
+        yield Figure("Resends", f"{totals['resends']:,}", f"{usd(totals['resend_cost_usd'])} for discarded tries")
+
+
+def limit_actions(step: Row) -> list[str]:
+    """Return what a limit did to one step of a run."""
+    actions = []
+    if step["waited"]:
+        actions.append(f"waited {duration(step['waited'])}")
+    if step["lowered"]:
+        actions.append("maximum output lowered")
+    if step["resends"]:
+        actions.append(f"{counted(step['resends'], 'resend')} for {usd(step['resend_cost_usd'])}")
+    if step["stopped_by"]:
+        verb = {"refusal": "refused", "warning": "would be refused"}.get(step["type"], "stopped")
+        actions.append(f"{verb} by {step['stopped_by']}")
+    return actions
+
+
+def duration(seconds: float) -> str:
+    """Return a length of time in a unit that keeps it short."""
+    if 0 < seconds < 0.1:
+        return f"{seconds * 1000:.0f}ms"
+    return (
+        f"{seconds:.1f}s" if seconds < 600 else f"{seconds / 60:.0f}m" if seconds < 7200 else f"{seconds / 3600:,.1f}h"
+    )
+
+
 def notes(summary: Summary) -> list[str]:
-    """What the totals leave out."""
+    """Return sentences about what the totals leave out."""
     totals, skipped = summary.totals, summary.files.skipped
     found = []
     if not totals["calls"]:
@@ -78,6 +124,7 @@ def notes(summary: Summary) -> list[str]:
 
 
 def damage(files: TraceFiles) -> Iterator[str]:
+    """Yield a line for each damaged place in the files."""
     unlisted = files.damaged_lines
     for item in files.damage:
         lines = item.line if item.line == item.last_line else f"{item.line}-{item.last_line}"

@@ -1,4 +1,4 @@
-"""OTLP JSON: protobuf's JSON mapping, but with hex ids and integer enums."""
+"""Encodes spans as OTLP JSON: protobuf's JSON mapping, but with hex ids and integer enums."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _NOT_FINITE = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
 
 
 def encode_line(spans: Sequence[ReadableSpan]) -> bytes:
-    """One `TracesData` message and its line break."""
+    """Return one `TracesData` message and its line break."""
     resources: dict[int, Json] = {}  # by identity, because hashing a resource serializes it
     scopes: dict[object, list[Json]] = {}
     for span in spans:
@@ -114,23 +114,3 @@ def _value(value: object) -> Json:
     if isinstance(value, Mapping):
         return {"kvlistValue": {"values": _attributes(value)}}
     return {} if value is None else {"stringValue": str(value)}
-
-
-def unwrap(value: Json | None) -> Any:
-    """The Python value of an OTLP `AnyValue`."""
-    if not value:
-        return None
-    if "stringValue" in value:
-        return value["stringValue"]
-    if "intValue" in value:
-        number = value["intValue"]
-        return int(number) if isinstance(number, str) else number
-    if "doubleValue" in value:
-        return float(value["doubleValue"])
-    if "boolValue" in value:
-        return value["boolValue"]
-    if "arrayValue" in value:
-        return [unwrap(item) for item in value["arrayValue"].get("values") or ()]
-    if "kvlistValue" in value:
-        return {pair["key"]: unwrap(pair.get("value")) for pair in value["kvlistValue"].get("values") or ()}
-    return value["bytesValue"]

@@ -1,40 +1,30 @@
-"""Streams spans out of OTLP JSON lines files, and keeps a list of what could not be read."""
+"""Finds OTLP JSON lines files, streams spans out of them, and keeps a list of what could not be read."""
 
 from __future__ import annotations
 
-import codecs
-import gzip
-import io
-import json
+import multiprocessing
 import os
 import re
-import zlib
+import signal
+import threading
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import TypeVar
 
-import orjson
-
-from otel_budget._telemetry.trace_files.otlp import Json
+from otel_budget._telemetry.trace_files.decoding import Span
+from otel_budget._telemetry.trace_files.parts import PART_BYTES, Batch, Part, read_part, split
 
 T = TypeVar("T")
 
-MAX_LINE_CHARS = 64 * 2**20
 MAX_DAMAGE_LISTED = 1000
+# Below this much input, starting worker processes takes longer than they save.
+PARALLEL_BYTES = 100 * 2**20
 
+_MAX_WORKERS = 4  # the main process cannot keep up with more
 _TRACE_FILE = re.compile(r"\.(jsonl?|ndjson)([.-]\d+)?(\.gz)?$", re.IGNORECASE)
-_OTHER_SIGNALS = {"resourceMetrics", "resourceLogs", "resourceProfiles"}
-_WRONG_SHAPE = (AttributeError, KeyError, TypeError, OverflowError, RecursionError)
-
-
-class Span(NamedTuple):
-    """A span as the file has it. Attribute values are still wrapped: `unwrap` those that are needed."""
-
-    fields: Json
-    attributes: dict[str, Json]
-    scope: str
-    resource: dict[str, Json]
 
 
 @dataclass
@@ -55,7 +45,6 @@ class TraceFiles:
         self.spans = 0
         self.damage: list[Damage] = []
         self.damaged_lines = 0
-        self._last_damaged: tuple[Path, int] | None = None
         found: dict[str, Path] = {}
         for path in paths:
             for file in self._search(path) if path.is_dir() else [path]:
@@ -64,29 +53,34 @@ class TraceFiles:
         self.skipped = [file for file in self.skipped if os.path.realpath(file) not in found]
         self.size = sum(file.stat().st_size for file in self.files)
 
-    def read(self, convert: Callable[[Span], T | None], advance: Callable[[int], None]) -> Iterator[T]:
-        """Yields what `convert` makes of each span; its `ValueError` marks the line as damaged.
+    def read(self, convert: Callable[[Span], T | None], advance: Callable[[int], None]) -> Iterator[list[T]]:
+        """Yield batches of what `convert` makes of the spans, in the order of the files.
 
-        `advance` is told of the bytes read since it was last called.
+        `convert` may run in another process, so it must be picklable. It returns None to leave a span out, and raises
+        `ValueError` to mark the line as damaged. `advance` is told of the bytes read since it was last called.
         """
-        for path in self.files:
-            for number, line in self._lines(path, advance):
-                try:
-                    for span in _spans(line):
-                        try:
-                            item = convert(span)
-                        except (ValueError, *_WRONG_SHAPE) as error:
-                            self._damaged(path, number, _reason(error))
-                            continue
-                        self.spans += 1
-                        if item is not None:
-                            yield item
-                except (ValueError, *_WRONG_SHAPE) as error:
-                    self._damaged(path, number, _reason(error))
+        parts = (part for path in self.files for part in split(path))
+        workers = min(os.cpu_count() or 1, _MAX_WORKERS) if self.size >= PARALLEL_BYTES else 1
+        results = (
+            _read_in_parallel(parts, convert, workers)
+            if workers > 1
+            else ((part, read_part(part, convert)) for part in parts)
+        )
+        lines_before = 0
+        for part, batches in results:
+            if part.start == 0:
+                lines_before = 0
+            for batch in batches:
+                for line, reason in batch.damage.items():
+                    self._note_damage(part.path, lines_before + line, reason)
+                lines_before += batch.lines
+                self.spans += batch.spans
+                advance(batch.size)
+                yield batch.items
 
     def _search(self, folder: Path) -> Iterator[Path]:
         def unreadable(error: OSError) -> None:
-            self._damaged(Path(error.filename), 1, f"cannot be read: {error.strerror}")
+            self._note_damage(Path(error.filename), 1, f"cannot be read: {error.strerror}")
 
         for parent, folders, names in os.walk(folder, onerror=unreadable):
             folders[:] = sorted(name for name in folders if not name.startswith("."))
@@ -96,40 +90,7 @@ class TraceFiles:
                 else:
                     self.skipped.append(file)
 
-    def _lines(self, path: Path, advance: Callable[[int], None]) -> Iterator[tuple[int, str]]:
-        number = reported = 0
-        try:
-            with path.open("rb") as raw, _as_text(raw, path) as text:
-                seekable = raw.seekable()
-                while line := text.readline(MAX_LINE_CHARS + 1):
-                    number += 1
-                    if len(line) > MAX_LINE_CHARS:
-                        self._damaged(path, number, f"longer than {MAX_LINE_CHARS // 2**20} MiB")
-                        while line and not line.endswith("\n"):
-                            line = text.readline(2**20)
-                    elif number == 1 and line.strip() == "{":
-                        self._damaged(path, 1, "indented JSON, so the file was not read: convert it with `jq -c`")
-                        return
-                    elif number == 1 and (line.strip() == "[" or line.startswith("[{")):
-                        self._damaged(path, 1, "a JSON array, so the file was not read: convert it with `jq -c '.[]'`")
-                        return
-                    elif number == 1 and line.startswith(("\0", "(\udcb5/\udcfd")) and '{"resourceSpans"' not in line:
-                        self._damaged(path, 1, "binary data: have the Collector write `format: json`, uncompressed")
-                    # Joining files leaves byte order marks inside, and a crash can leave NULs.
-                    elif line := line.strip("\ufeff\0\x1a \t\n"):
-                        yield number, line
-                    if seekable and (position := raw.tell()) - reported > 2**20:
-                        advance(position - reported)
-                        reported = position
-                if seekable:
-                    advance(raw.tell() - reported)
-        except (OSError, EOFError, UnicodeError, zlib.error) as error:
-            self._damaged(path, number + 1, f"cannot be read from here on: {getattr(error, 'strerror', None) or error}")
-
-    def _damaged(self, path: Path, number: int, reason: str) -> None:
-        if self._last_damaged == (path, number):
-            return
-        self._last_damaged = (path, number)
+    def _note_damage(self, path: Path, number: int, reason: str) -> None:
         self.damaged_lines += 1
         last = self.damage[-1] if self.damage else None
         if last and (last.file, last.last_line, last.reason) == (str(path), number - 1, reason):
@@ -138,46 +99,39 @@ class TraceFiles:
             self.damage.append(Damage(str(path), number, number, reason))
 
 
-def _as_text(raw: io.BufferedReader, path: Path) -> io.TextIOWrapper[Any]:
-    data = gzip.GzipFile(fileobj=raw) if path.suffix.lower() == ".gz" else raw
-    utf16 = data.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # PowerShell's `>` writes it
-    # Bytes that are not UTF-8 become surrogates, which the parser refuses for that line alone.
-    return io.TextIOWrapper(data, "utf-16" if utf16 else "utf-8-sig", errors="surrogateescape")
+def _read_in_parallel(
+    parts: Iterable[Part], convert: Callable[[Span], T | None], workers: int
+) -> Iterator[tuple[Part, Iterable[Batch[T]]]]:
+    """Yield each part with its batches, in order, while worker processes read a few parts ahead."""
+    ahead: deque[tuple[Part, Future[list[Batch[T]]] | None]] = deque()
+
+    def take() -> tuple[Part, Iterable[Batch[T]]]:
+        part, future = ahead.popleft()
+        return part, future.result() if future else read_part(part, convert)
+
+    # Forking is not safe here, since the progress bar has a thread.
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker) as pool:
+        for part in parts:
+            # A worker returns a whole part at once, so one of unknown size (a pipe) or a huge one is streamed here.
+            fits = 0 < part.size <= 2 * PART_BYTES
+            ahead.append((part, pool.submit(_read_whole, part, convert) if fits else None))
+            if len(ahead) > 2 * workers:
+                yield take()
+        while ahead:
+            yield take()
 
 
-def _spans(line: str) -> Iterator[Span]:
-    # Parsed whole, a line takes 12 times its size, and a Collector's batch can be many megabytes.
-    message = orjson.loads(line) if len(line) < 2**21 else json.loads(line, object_hook=_pack_span)
-    if "resourceSpans" not in message and message.keys() and not message.keys() & _OTHER_SIGNALS:
-        raise ValueError('not OTLP JSON: no "resourceSpans"')
-    for by_resource in _children(message, "resourceSpans"):
-        resource = _attributes(by_resource.get("resource") or {})
-        for by_scope in _children(by_resource, "scopeSpans"):
-            scope = (by_scope.get("scope") or {}).get("name") or ""
-            for span in _children(by_scope, "spans"):
-                fields = orjson.loads(span) if isinstance(span, str) else span
-                yield Span(fields, _attributes(fields), scope, resource)
+def _read_whole(part: Part, convert: Callable[[Span], T | None]) -> list[Batch[T]]:
+    return list(read_part(part, convert))
 
 
-def _pack_span(fields: Json) -> Json | str:
-    return orjson.dumps(fields).decode() if "spanId" in fields and "startTimeUnixNano" in fields else fields
+def _start_worker() -> None:
+    """Leave Ctrl-C to the main process, and exit with it even if it is killed."""
 
+    def exit_with_parent() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
 
-def _children(message: Json, key: str) -> list[Any]:
-    children: list[Any] | None = message.get(key)
-    # An empty list may be left out, but spans under another spelling must not pass for none.
-    if children is None and any(isinstance(message[other], list) for other in message.keys() - _OTHER_SIGNALS):
-        raise ValueError(f'not OTLP JSON: no "{key}"')
-    return children or []
-
-
-def _attributes(message: Json) -> dict[str, Json]:
-    return {pair.get("key"): pair.get("value") for pair in message.get("attributes") or ()}
-
-
-def _reason(error: Exception) -> str:
-    if isinstance(error, json.JSONDecodeError):
-        return "not UTF-8" if "UTF-8" in error.msg else "cut short, or not JSON"
-    return (
-        str(error)[:200] if isinstance(error, ValueError) else "not OTLP JSON: a field is missing or of the wrong type"
-    )
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=exit_with_parent, daemon=True).start()

@@ -38,7 +38,7 @@ class RecordingTracer(trace.Tracer):
     ) -> None:
         self._tracer, self._resource = tracer, resource
         self._limits = SpanLimits()
-        self._copiers = SynchronousMultiSpanProcessor()
+        self._copiers = SynchronousMultiSpanProcessor()  # type: ignore[no-untyped-call]
         for copier in copiers:
             self._copiers.add_span_processor(copier)
 

@@ -1,0 +1,100 @@
+"""Helps to choose a limit: what runs usually use, and what a given limit would have done to them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+from otel_budget._report.entries import NANO, Call, Kind
+from otel_budget._report.tally import DAY_NUMBER, Row, Tally
+
+PERCENTILES = {"p50": 50, "p95": 95, "p99": 99, "max": 100}
+# For each setting that can be tried: how much of it a call uses, in Python and in SQL.
+MEASURES: dict[str, tuple[Callable[[Call], int], str]] = {
+    "max_cost": (lambda call: call.cost, "cost"),
+    "max_turns": (lambda call: call.turns, "turns"),
+    "max_total_tokens": (lambda call: call.input_tokens + call.output_tokens, "input_tokens + output_tokens"),
+}
+
+
+class Limit(NamedTuple):
+    """A limit to try. `amount` is in nanodollars for `max_cost`."""
+
+    setting: str
+    amount: int
+
+
+def usage_per_run(tally: Tally, top: int) -> list[Row]:
+    """Return the percentiles of a run's cost and turns, for the `top` run names that cost most.
+
+    Each run's span counts under its own name, so a sub-agent has a row too. A trace that has no such span, because it
+    was killed or opened no run, counts with the sum of its calls.
+    """
+    samples = f"""
+        SELECT name AS key, run_cost AS cost, run_turns AS turns FROM events WHERE kind = {Kind.RUN}
+        UNION ALL SELECT name, cost, turns FROM runs
+        WHERE run NOT IN (SELECT run FROM events WHERE kind = {Kind.RUN})"""
+    return _percentiles_by_key(tally, "run_samples", samples, top)
+
+
+def usage_per_day(tally: Tally, top: int) -> Row:
+    """Return the percentiles of what one value of the attribute used in one day: over all values, and for the `top`."""
+    samples = f"""
+        SELECT attribute AS key, total(cost) AS cost, total(turns) AS turns
+        FROM calls WHERE attribute != '' GROUP BY attribute, {DAY_NUMBER}"""
+    values = _percentiles_by_key(tally, "day_samples", samples, top)
+    overall = _percentiles_by_key(tally, "all_day_samples", "SELECT '' AS key, cost, turns FROM day_samples", 1)
+    return {"all": overall[0] if overall else None, "values": values}
+
+
+def _percentiles_by_key(tally: Tally, table: str, samples: str, top: int) -> list[Row]:
+    """A percentile is the smallest sample that at least that share of the samples does not exceed."""
+    tally.rows(f"CREATE TABLE {table} AS {samples}")
+    for column in ("cost", "turns"):
+        tally.rows(f"CREATE INDEX {table}_{column} ON {table} (key, {column})")
+    query = f"SELECT key, count(*) AS count FROM {table} GROUP BY key ORDER BY total(cost) DESC, key LIMIT ?"
+    found = list(tally.rows(query, top))
+    for row in found:
+        for column, name in (("cost", "cost_usd"), ("turns", "turns")):
+            query = f"SELECT {column} AS {name} FROM {table} WHERE key = ? ORDER BY {column} DESC LIMIT 1 OFFSET ?"
+            row[name] = {}
+            for label, percent in PERCENTILES.items():
+                larger = row["count"] - math.ceil(row["count"] * percent / 100)
+                row[name][label] = next(tally.rows(query, row["key"] or "", larger))[name]
+    return found
+
+
+def what_if(tally: Tally, limits: Iterable[Limit], attribute: str | None) -> Iterator[Row]:
+    """Yield what each limit would have done to each run and, given an attribute, as a daily quota for its values."""
+    scopes = [("run", "run", "true")]
+    if attribute:
+        scopes.append(("day", f"({DAY_NUMBER}) || ' ' || attribute", "attribute != ''"))
+    for limit in limits:
+        measure, in_sql = MEASURES[limit.setting]
+        for per, key, included in scopes:
+            tally.rows("DROP TABLE IF EXISTS used")
+            sums = f"SELECT {key} AS key, total({in_sql}) AS amount FROM calls WHERE {included} GROUP BY key"
+            tally.rows(f"CREATE TABLE used AS {sums}")
+            [counts] = tally.rows("SELECT count(*) AS count, total(amount > ?) AS stopped FROM used", limit.amount)
+            over = tally.calls_in_order(key, f"{key} IN (SELECT key FROM used WHERE amount > {limit.amount})")
+            yield {
+                "setting": limit.setting,
+                "limit": limit.amount / NANO if limit.setting == "max_cost" else limit.amount,
+                "per": per,
+                **counts,
+                "saving_usd": sum(_saving(calls, measure, limit.amount) for _, calls in over) / NANO,
+            }
+
+
+def _saving(calls: Iterator[Call], measure: Callable[[Call], int], left: int) -> int:
+    """Return the cost of all that came after the limit was used up.
+
+    The call that crosses the limit is taken to spend what was left, as it does when its answer is cut short.
+    """
+    for call in calls:
+        used = measure(call)
+        if used > left:
+            return call.cost * (used - left) // used + sum(later.cost for later in calls)
+        left -= used
+    return 0

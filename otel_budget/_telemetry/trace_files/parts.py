@@ -1,0 +1,140 @@
+"""Splits a trace file into parts that can be read side by side, and reads the spans of one part."""
+
+from __future__ import annotations
+
+import codecs
+import gzip
+import io
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import msgspec
+
+from otel_budget._telemetry.trace_files.decoding import Span, decode_spans
+
+T = TypeVar("T")
+
+MAX_LINE_CHARS = 64 * 2**20
+PART_BYTES = 8 * 2**20
+
+_BATCH_SIZE = 5000
+_UTF_16 = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)  # PowerShell's `>` writes it
+_BINARY = "binary data: have the Collector write `format: json`, uncompressed"
+_BAD_SPAN = (ValueError, msgspec.DecodeError, AttributeError, TypeError, OverflowError, RecursionError)
+
+
+class Part(NamedTuple):
+    """Whole lines of a file. The last part is read to the end of the file, whatever its `size` was."""
+
+    path: Path
+    start: int
+    size: int
+    is_last: bool
+
+
+@dataclass
+class Batch(Generic[T]):
+    """What some consecutive lines held. Lines are numbered from 1 in each batch."""
+
+    items: list[T] = field(default_factory=list)
+    damage: dict[int, str] = field(default_factory=dict)  # the reason for each line that has a fault
+    spans: int = 0
+    lines: int = 0
+    size: int = 0  # bytes of the file
+
+
+def split(path: Path) -> Iterator[Part]:
+    """Yield the parts of a file. It has one unless it is a large file of plain UTF-8 lines."""
+    start, size = 0, path.stat().st_size
+    if size > PART_BYTES and not _is_gzipped(path):
+        try:
+            with path.open("rb") as file:
+                is_plain = file.read(100).removeprefix(codecs.BOM_UTF8).startswith(b'{"')
+                while is_plain and file.seek(start + PART_BYTES) and file.readline(PART_BYTES).endswith(b"\n"):
+                    yield Part(path, start, file.tell() - start, is_last=False)
+                    start = file.tell()
+        except OSError:
+            pass  # reading the rest will fail too, and report it
+    yield Part(path, start, size - start, is_last=True)
+
+
+def read_part(part: Part, convert: Callable[[Span], T | None]) -> Iterator[Batch[T]]:
+    """Yield what `convert` makes of the part's spans, in batches of bounded size."""
+    batch: Batch[T] = Batch()
+    position = 0
+    try:
+        with part.path.open("rb") as file, _as_text(file, part) as text:
+            while line := text.readline(MAX_LINE_CHARS + 1):
+                if position == batch.lines == part.start == 0 and (problem := _wrong_format(line)):
+                    batch.damage[1] = problem
+                    if problem is not _BINARY:  # a crash can leave NULs at the start of a good file
+                        break
+                batch.lines += 1
+                if len(line) > MAX_LINE_CHARS:
+                    batch.damage[batch.lines] = f"longer than {MAX_LINE_CHARS // 2**20} MiB"
+                    while line and not line.endswith("\n"):
+                        line = text.readline(2**20)
+                # Joining files leaves byte order marks inside, and a crash can leave NULs.
+                elif line := line.strip("\ufeff\0\x1a \t\n"):
+                    _read_line(line, convert, batch)
+                if batch.lines + batch.spans >= _BATCH_SIZE:
+                    batch.size = max((file.tell() - part.start if file.seekable() else 0) - position, 1)
+                    position += batch.size
+                    yield batch
+                    batch = Batch()
+    except (OSError, EOFError, UnicodeError, zlib.error) as error:
+        batch.damage[batch.lines + 1] = f"cannot be read from here on: {getattr(error, 'strerror', None) or error}"
+    batch.size = max(part.size - position, 0)
+    yield batch
+
+
+def _read_line(line: str, convert: Callable[[Span], T | None], batch: Batch[T]) -> None:
+    try:
+        for span in decode_spans(line):
+            try:
+                item = convert(span)
+            except _BAD_SPAN as error:
+                batch.damage.setdefault(batch.lines, _reason(error))
+                continue
+            batch.spans += 1
+            if item is not None:
+                batch.items.append(item)
+    except _BAD_SPAN as error:
+        batch.damage.setdefault(batch.lines, _reason(error))
+
+
+def _is_gzipped(path: Path) -> bool:
+    return path.suffix.lower() == ".gz"
+
+
+def _as_text(file: io.BufferedReader, part: Part) -> io.TextIOWrapper[Any]:
+    if part.start:
+        file.seek(part.start)
+    data = gzip.GzipFile(fileobj=file) if _is_gzipped(part.path) else file
+    encoding = "utf-16" if not part.start and data.peek(2).startswith(_UTF_16) else "utf-8"
+    # Bytes that are not UTF-8 become surrogates, which the decoder refuses for that line alone.
+    return io.TextIOWrapper(data if part.is_last else io.BytesIO(data.read(part.size)), encoding, "surrogateescape")
+
+
+def _wrong_format(first_line: str) -> str | None:
+    """Return what is wrong with the file, if its first line shows that it is not JSON lines."""
+    line = first_line.removeprefix("\ufeff")
+    if line.strip() == "{":
+        return "indented JSON, so the file was not read: convert it with `jq -c`"
+    if line.strip() == "[" or line.startswith("[{"):
+        return "a JSON array, so the file was not read: convert it with `jq -c '.[]'`"
+    # The Collector starts binary output with a length, or with zstd's magic number.
+    return _BINARY if line.startswith(("\0", "(\udcb5/\udcfd")) and '{"resourceSpans"' not in line else None
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, UnicodeError):
+        return "not UTF-8"
+    if isinstance(error, msgspec.ValidationError):
+        return f"not OTLP JSON: {str(error)[:200]}"
+    if isinstance(error, msgspec.DecodeError):
+        return "cut short, or not JSON"
+    return str(error)[:200] if isinstance(error, ValueError) else "not OTLP JSON: a field is of the wrong type"
