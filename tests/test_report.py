@@ -1,6 +1,5 @@
 import csv
 import gzip
-import html.parser
 import io
 import json
 import random
@@ -12,92 +11,12 @@ import time
 from collections import Counter
 
 import pytest
-from click.testing import CliRunner
 from opentelemetry import trace
-from opentelemetry.sdk.resources import Resource
-from opentelemetry.sdk.trace import TracerProvider
-from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 
 import otel_budget
-from otel_budget._cli.main import main
 from otel_budget._telemetry.trace_files import parts, reader
-from otel_budget._telemetry.trace_files.exporter import FileSpanExporter
 from tests.provider import Canned
-
-DAY = 86_400
-MARCH_1 = 1_772_323_200  # 2026-03-01T00:00Z
-
-
-class Process:
-    """Writes the spans that a guarded program does, one second apart."""
-
-    def __init__(self, folder, instance="one", now=MARCH_1):
-        resource = Resource({"service.name": "shop", "service.instance.id": instance})
-        self.provider = TracerProvider(resource=resource, shutdown_on_exit=False)
-        self.provider.add_span_processor(SimpleSpanProcessor(FileSpanExporter(folder)))
-        self.now = now
-
-    def start(self, name, parent, attributes, kind=trace.SpanKind.INTERNAL, scope="otel_budget"):
-        self.now += 1
-        attributes = {key: value for key, value in attributes.items() if value is not None}
-        context = parent and trace.set_span_in_context(parent)
-        return self.provider.get_tracer(scope).start_span(name, context, kind, attributes, start_time=self.now * 10**9)
-
-    def span(self, *arguments, error=None, **options):
-        span = self.start(*arguments, **options)
-        if error:
-            span.set_status(trace.StatusCode.ERROR, error)
-        span.end(self.now * 10**9 + 5 * 10**8)
-
-    def run(self, name, parent=None):
-        return self.start(name, parent, {"otel_budget.run.name": name})
-
-    def end(self, run, cost, stopped_by=None):
-        run.set_attribute("otel_budget.run.cost", cost)
-        if stopped_by:
-            run.set_attribute("otel_budget.stopped_by", stopped_by)
-        run.end((self.now + 1) * 10**9)
-
-    def call(self, run, cost, model="gpt-4o", tokens=(100, 10), more=(), kind=trace.SpanKind.CLIENT, **options):
-        attributes = {
-            "gen_ai.operation.name": "chat",
-            "gen_ai.request.model": model,
-            "gen_ai.usage.input_tokens": tokens[0],
-            "gen_ai.usage.output_tokens": tokens[1],
-            "gen_ai.usage.cost": cost,
-            "otel_budget.cost.source": None if cost is None else "catalog",
-            "otel_budget.run.name": run and run.name,
-        }
-        self.span(f"chat {model}", run, attributes | dict(more), kind, **options)
-
-    def refuse(self, run, limit, dry_run=None, message="Over the limit."):
-        attributes = {
-            "otel_budget.refused": True,
-            "otel_budget.stopped_by": limit,
-            "otel_budget.budget": "run",
-            "otel_budget.dry_run": dry_run,
-            "otel_budget.run.name": run and run.name,
-            "gen_ai.request.model": "gpt-4o",
-        }
-        self.span("refused gpt-4o", run, attributes, error=message)
-
-
-def report(*arguments, status=0, **options):
-    result = CliRunner().invoke(main, ["report", *map(str, arguments)], catch_exceptions=False, **options)
-    assert result.exit_code == status, result.output
-    return result
-
-
-def data(*arguments):
-    return json.loads(report(*arguments, "--json").stdout)
-
-
-def costs(*arguments):
-    return [(group["key"], group["cost_usd"]) for group in data(*arguments)["groups"]]
-
-
-def id_of(run):
-    return f"{run.get_span_context().trace_id:032x}"
+from tests.reports import DAY, MARCH_1, Page, Process, costs, data, id_of, report
 
 
 @pytest.fixture
@@ -470,6 +389,23 @@ def test_a_damaged_line_is_named_and_the_rest_is_kept(file, change, reason, monk
     assert result.stderr.startswith(f"{file}:2: ") and reason in result.stderr
 
 
+@pytest.mark.parametrize("workers", [1, 2])
+def test_reading_in_parts_changes_no_figure_and_no_line_number(folder, file, monkeypatch, workers):
+    lines = file.read_bytes().splitlines() * 400
+    lines[7] = lines[2500] = lines[2501] = lines[-1] = b"{cut"
+    file.write_bytes(b"\r\n".join(lines))
+    (folder / "old.jsonl.gz").write_bytes(gzip.compress(lines[0]))
+    (folder / "empty.jsonl").touch()
+    whole = data(folder, "--by", "user.id")
+    monkeypatch.setattr(parts, "PART_BYTES", 300_000)
+    monkeypatch.setattr(reader, "PARALLEL_BYTES", 0)
+    monkeypatch.setattr(reader, "_MAX_WORKERS", workers)
+    assert len(list(parts.split(file))) > 10
+    assert data(folder, "--by", "user.id") == whole
+    assert [(place["line"], place["last_line"]) for place in whole["damage"]] == [(8, 8), (2501, 2502), (5600, 5600)]
+    assert whole["totals"]["cost_usd"] == 1.85
+
+
 def test_one_bad_span_leaves_the_others_on_its_line(file):
     file.write_bytes(as_the_collector_writes(file.read_text("utf-8").replace(":0.5}", ':"half"}')))
     assert data(file)["totals"]["cost_usd"] == 1.35
@@ -481,7 +417,7 @@ def test_one_bad_span_leaves_the_others_on_its_line(file):
         (b'{\n  "resourceSpans": []\n}\n', "jq -c"),
         (b'[{"resourceSpans": []}]', "a JSON array"),
         (b"\0\0\0\x09\n\x07\n\x05proto", "format: json"),
-        (b"a,b\n1,2\n3,4\n", "x.json:1-3: "),
+        (b"a,b\nc,2\nd,4\n", "x.json:1-3: "),
     ],
 )
 def test_a_file_with_no_readable_span_is_an_error(tmp_path, content, cause):
@@ -500,20 +436,6 @@ def test_progress_shows_only_on_a_terminal(folder, research):
     assert report(folder, "--json", env={"FORCE_COLOR": None}).stderr == ""
     result = report(folder, "--json", env={"FORCE_COLOR": "1", "TERM": "xterm"})
     assert "100%" in result.stderr and json.loads(result.stdout)
-
-
-class Page(html.parser.HTMLParser):
-    def __init__(self, path):
-        super().__init__()
-        self.tags, self.attributes, self.text = set(), [], ""
-        self.feed(path.read_text("utf-8"))
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.add(tag)
-        self.attributes += attributes
-
-    def handle_data(self, data):
-        self.text += data
 
 
 def test_the_page_charts_the_costs_and_loads_nothing(folder, research, tmp_path):

@@ -6,6 +6,7 @@ import enum
 import functools
 import hashlib
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -80,25 +81,52 @@ class Event(Entry):
     message: str = ""
     run_cost: int = 0  # this and the turns are the totals that a run's own span states
     run_turns: int = 0
+    max_cost: int = 0
     whole: int = 0  # the run lies inside the selected period
 
 
-_SAVINGS = "otel_budget.cost.cache_savings"
-# For each attribute that holds an amount: its field in `Call`, and what to multiply it by.
-_AMOUNTS = {
-    names.COST: ("cost", NANO),
-    names.INPUT_TOKENS: ("input_tokens", 1),
-    names.OUTPUT_TOKENS: ("output_tokens", 1),
-    names.CACHE_READ_TOKENS: ("cache_read_tokens", 1),
-    names.CACHE_WRITE_TOKENS: ("cache_write_tokens", 1),
-    names.REASONING_TOKENS: ("reasoning_tokens", 1),
-    _SAVINGS: ("cache_savings", NANO),
-    names.WAIT: ("wait", NANO),
-    names.RESENDS: ("resends", 1),
-    names.RESEND_COST: ("resend_cost", NANO),
+def _count(value: Any) -> int:
+    if 0 <= (count := int(value) if type(value) is str and value.isdigit() else round(float(value))) < 2**63:
+        return count
+    raise ValueError
+
+
+def _nanos(value: Any) -> int:
+    if 0 <= (nanos := round(float(value) * NANO)) < 2**63:
+        return nanos
+    raise ValueError
+
+
+def _signed_nanos(value: Any) -> int:
+    return -_nanos(-float(value)) if float(value) < 0 else _nanos(value)
+
+
+def _flag(value: Any) -> int:
+    return int(value in (True, "true", "True", "1"))  # a trip through Zipkin turns every value into a string
+
+
+# For each attribute that is copied from a span: its field in the entry, and how to read it.
+_Fields = dict[str, tuple[str, Callable[[Any], int]]]
+_CALL_FIELDS: _Fields = {
+    names.COST: ("cost", _nanos),
+    names.INPUT_TOKENS: ("input_tokens", _count),
+    names.OUTPUT_TOKENS: ("output_tokens", _count),
+    names.CACHE_READ_TOKENS: ("cache_read_tokens", _count),
+    names.CACHE_WRITE_TOKENS: ("cache_write_tokens", _count),
+    names.REASONING_TOKENS: ("reasoning_tokens", _count),
+    "otel_budget.cost.cache_savings": ("cache_savings", _signed_nanos),
+    "otel_budget.usage.estimated": ("estimated", _flag),
+    names.UNPRICED: ("unpriced", _flag),
+    names.WAIT: ("wait", _nanos),
+    names.LOWERED: ("lowered", _flag),
+    names.RESENDS: ("resends", _count),
+    names.RESEND_COST: ("resend_cost", _nanos),
 }
-# A trip through Zipkin turns every value into a string.
-_TRUE = (True, "true", "True", "1")
+_RUN_FIELDS: _Fields = {
+    names.RUN_COST: ("run_cost", _nanos),
+    "otel_budget.run.model_calls": ("run_turns", _count),
+    "otel_budget.limit.max_cost": ("max_cost", _nanos),
+}
 _CLIENT, _FAILED = (3, "3", "SPAN_KIND_CLIENT"), (2, "2", "STATUS_CODE_ERROR")
 # Plain integers, since looking up a member of an enum is slow.
 _CALL, _CHARGE, _PAID_TOOL, _REFUSAL, _WARNING, _RUN, _TOOL, _REPEAT = map(int, Kind)
@@ -125,7 +153,7 @@ class Selection:
         if start >= self.until or (finish if kind == _RUN else start) < self.since:
             return None
         untraced = 0 if kind == _RUN or (fields.parent_span_id or "").strip("0") else 1
-        run = _process_id(span.resource_json) if untraced else trace
+        run = _process_id(bytes(span.resource)) if untraced else trace
         if self.trace and not (run.startswith(self.trace) or trace.startswith(self.trace)):
             return None
         head = kind, start, span_id, run, finish, untraced, _text(span.attributes.get(names.RUN_NAME))
@@ -139,10 +167,7 @@ class Selection:
     def _call(self, call: Call, span: Span) -> Call:
         attributes = span.attributes if span.scope == names.SCOPE else _with_our_names(span.attributes)
         get = attributes.get
-        for key in attributes:
-            if key in _AMOUNTS:
-                field, scale = _AMOUNTS[key]
-                setattr(call, field, _amount(attributes, key, scale))
+        _copy(attributes, _CALL_FIELDS, call)
         source = get(names.COST_SOURCE)
         if call.kind == _PAID_TOOL:
             call.name = _text(get(names.TOOL_NAME))
@@ -154,17 +179,13 @@ class Selection:
                 call.turns = 1
             if not (source and names.COST in attributes):
                 call.cost = 0  # without a source it is another library's figure, which no budget was charged
-                call.unpriced = int(bool(source or call.input_tokens or call.output_tokens))
+                call.unpriced |= int(bool(source or call.input_tokens or call.output_tokens))
         call.name = call.name or _text(span.fields.name)
-        if source == "estimate" or get("otel_budget.usage.estimated") in _TRUE:
+        if source == "estimate":
             call.estimated = 1
-        if get(names.UNPRICED) in _TRUE:
-            call.unpriced = 1
-        if get(names.LOWERED) in _TRUE:
-            call.lowered = 1
         if by := self.attribute:
             call.attribute = _text(
-                (attributes if by in attributes else resource_attributes(span.resource_json)).get(by)
+                (attributes if by in attributes else resource_attributes(bytes(span.resource))).get(by)
             )
         return call
 
@@ -173,8 +194,7 @@ class Selection:
         if event.kind == _RUN:
             event.name = event.run_name or _text(span.fields.name)
             event.stopped_by = _text(attributes.get(names.STOPPED_BY))
-            event.run_cost = _amount(attributes, names.RUN_COST, NANO)
-            event.run_turns = _amount(attributes, "otel_budget.run.model_calls")
+            _copy(attributes, _RUN_FIELDS, event)
             event.whole = int(self.since <= event.start and event.finish < self.until)
         elif event.kind == _TOOL:
             event.name = _text(attributes.get(names.TOOL_NAME))
@@ -188,13 +208,13 @@ class Selection:
 
 def _kind(span: Span) -> int | None:
     attributes, ours = span.attributes, span.scope == names.SCOPE
-    if attributes.get("otel_budget.refused") in _TRUE:
-        return _WARNING if attributes.get(names.DRY_RUN) in _TRUE else _REFUSAL
+    if "otel_budget.refused" in attributes and _flag(attributes["otel_budget.refused"]):
+        return _WARNING if _flag(attributes.get(names.DRY_RUN)) else _REFUSAL
     is_tool = attributes.get(names.OPERATION) == "execute_tool"
     if ours and is_tool:
-        return _PAID_TOOL if _amount(attributes, names.COST, NANO) else _TOOL
+        return _PAID_TOOL if float(attributes.get(names.COST, 0)) else _TOOL
     client = span.fields.kind in _CLIENT
-    if names.COST_SOURCE in attributes or attributes.get(names.UNPRICED) in _TRUE:
+    if names.COST_SOURCE in attributes or _flag(attributes.get(names.UNPRICED)):
         return _CHARGE if ours and not client else _CALL
     if ours and client and names.OPERATION in attributes:
         return _CALL  # it failed, so it has no cost
@@ -223,14 +243,12 @@ def _process_id(resource_json: bytes) -> str:
 
 
 def _detail(attributes: Attributes) -> str:
-    limit = "otel_budget.limit.max_cost"
     detail = {
         "operation": _text(attributes.get(names.OPERATION)) or None,
         "tools": _texts(attributes.get("otel_budget.tools")),
         "finish_reasons": _texts(attributes.get("gen_ai.response.finish_reasons")),
         "stopped_by": _text(attributes.get(names.STOPPED_BY)) or None,
         "has_cost": names.COST in attributes,
-        "max_cost_usd": _amount(attributes, limit, NANO) / NANO if limit in attributes else None,
     }
     return json.dumps(detail)
 
@@ -261,11 +279,11 @@ def _texts(value: Any) -> list[str]:
     return [_text(item) for item in (value if isinstance(value, list) else [value] if value else [])]
 
 
-def _amount(attributes: Attributes, key: str, scale: int = 1) -> int:
+def _copy(attributes: Attributes, fields: _Fields, entry: Entry) -> None:
     try:
-        value = round(float(attributes.get(key, 0)) * scale)
-        if 0 <= value < 2**63 or (key == _SAVINGS and -(2**63) < value < 0):
-            return value
+        for key in attributes:
+            if key in fields:
+                field, read = fields[key]
+                setattr(entry, field, read(attributes[key]))
     except (OverflowError, TypeError, ValueError):
-        pass
-    raise ValueError(f"{key} is not a valid amount: {json.dumps(attributes[key])}")
+        raise ValueError(f"{key} is not a valid amount: {json.dumps(attributes[key])}") from None

@@ -70,31 +70,35 @@ def what_if(tally: Tally, limits: Iterable[Limit], attribute: str | None) -> Ite
     scopes = [("run", "run", "true")]
     if attribute:
         scopes.append(("day", f"({DAY_NUMBER}) || ' ' || attribute", "attribute != ''"))
+    tally.rows("CREATE TABLE used (key, amount)")
     for limit in limits:
         measure, in_sql = MEASURES[limit.setting]
         for per, key, included in scopes:
-            tally.rows("DROP TABLE IF EXISTS used")
-            sums = f"SELECT {key} AS key, total({in_sql}) AS amount FROM calls WHERE {included} GROUP BY key"
-            tally.rows(f"CREATE TABLE used AS {sums}")
+            tally.rows("DELETE FROM used")
+            tally.rows(
+                f"INSERT INTO used SELECT {key} AS key, total({in_sql}) FROM calls WHERE {included} GROUP BY key"
+            )
             [counts] = tally.rows("SELECT count(*) AS count, total(amount > ?) AS stopped FROM used", limit.amount)
-            over = tally.calls_in_order(key, f"{key} IN (SELECT key FROM used WHERE amount > {limit.amount})")
+            least = most = 0
+            for _, calls in tally.calls_in_order(key, f"{key} IN (SELECT key FROM used WHERE amount > {limit.amount})"):
+                if_cut, if_refused = _savings(calls, measure, limit.amount)
+                least, most = least + if_cut, most + if_refused
             yield {
                 "setting": limit.setting,
                 "limit": limit.amount / NANO if limit.setting == "max_cost" else limit.amount,
                 "per": per,
                 **counts,
-                "saving_usd": sum(_saving(calls, measure, limit.amount) for _, calls in over) / NANO,
+                "saving_usd": least / NANO,
+                "most_saving_usd": most / NANO,
             }
 
 
-def _saving(calls: Iterator[Call], measure: Callable[[Call], int], left: int) -> int:
-    """Return the cost of all that came after the limit was used up.
-
-    The call that crosses the limit is taken to spend what was left, as it does when its answer is cut short.
-    """
+def _savings(calls: Iterator[Call], measure: Callable[[Call], int], left: int) -> tuple[int, int]:
+    """Return what the limit saves if the call that would pass it is cut short at the limit, and if it is refused."""
     for call in calls:
         used = measure(call)
         if used > left:
-            return call.cost * (used - left) // used + sum(later.cost for later in calls)
+            later = sum(later.cost for later in calls)
+            return later + call.cost * (used - left) // used, later + call.cost
         left -= used
-    return 0
+    return 0, 0

@@ -127,13 +127,17 @@ def _what_if(summary: Summary) -> Table:
             f"{row['setting']}={row['limit']:.12g}",
             "run" if row["per"] == "run" else f"{shown_name(summary.by)} and day",
             f"{row['stopped']:,} of {row['count']:,}",
-            usd(row["saving_usd"]),
-            f"{row['saving_usd'] / total:.0%}" if total else "",
+            _range(usd(row["saving_usd"]), usd(row["most_saving_usd"])),
+            _range(f"{row['saving_usd'] / total:.0%}", f"{row['most_saving_usd'] / total:.0%}") if total else "",
         ]
         for row in summary.what_if
     ]
-    footnote = "A stopped run is taken to spend up to the limit, and not to be tried again."
+    footnote = "The call that would pass the limit is cut short for the lower saving, and refused for the higher."
     return Table("What if", ["Limit", "On each", "Stopped", "Saved", "Of the cost"], rows, [], [footnote])
+
+
+def _range(low: str, high: str) -> str:
+    return low if low == high else f"{low} to {high}"
 
 
 def _stops(summary: Summary) -> Table:

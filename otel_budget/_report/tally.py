@@ -62,7 +62,8 @@ class Tally:
     def __init__(self, batches: Iterable[list[Values]]) -> None:
         self._db = sqlite3.connect("")  # a file that SQLite removes, even if we are killed
         self._db.executescript("""
-            PRAGMA journal_mode = OFF; PRAGMA temp_store = FILE; PRAGMA cache_size = -8000; PRAGMA threads = 2;
+            PRAGMA page_size = 16384; PRAGMA cache_size = -4000; PRAGMA threads = 2;
+            PRAGMA journal_mode = OFF; PRAGMA temp_store = FILE;
         """)
         self._group_tables: dict[str, str] = {}
         self._duplicates = self._load(batches)
@@ -90,20 +91,23 @@ class Tally:
 
     def _load(self, batches: Iterable[list[Values]]) -> int:
         """Store the entries, and return how many were duplicates."""
-        inserts = []
-        for table, fields in (("calls", Call.__struct_fields__), ("events", Event.__struct_fields__)):
-            # The start is in the key because programs that seed `random` repeat each other's ids.
-            # It comes first because files are roughly in time order, which keeps inserts local.
-            self._db.execute(
-                f"CREATE TABLE {table} ({', '.join(fields)}, PRIMARY KEY (start, span, run)) WITHOUT ROWID"
-            )
-            inserts.append(f"INSERT OR IGNORE INTO {table} VALUES ({', '.join('?' * len(fields))})")
-        offered, last_billed = 0, int(Kind.PAID_TOOL)
+        tables = {"calls": Call.__struct_fields__, "events": Event.__struct_fields__}
+        for table, fields in tables.items():
+            self._db.execute(f"CREATE TABLE {table} ({', '.join(fields)})")
+        add_calls, add_events = (f"INSERT INTO {t} VALUES ({', '.join('?' * len(f))})" for t, f in tables.items())
+        last_billed = int(Kind.PAID_TOOL)
         for batch in batches:
-            offered += len(batch)
-            self._db.executemany(inserts[0], [values for values in batch if values[0] <= last_billed])
-            self._db.executemany(inserts[1], [values for values in batch if values[0] > last_billed])
-        return offered - self._db.total_changes
+            self._db.executemany(add_calls, [values for values in batch if values[0] <= last_billed])
+            self._db.executemany(add_events, [values for values in batch if values[0] > last_billed])
+        # One sort at the end is far cheaper than keeping a unique index. The start is part of a span's identity
+        # because programs that seed `random` repeat each other's ids.
+        delete = """
+            DELETE FROM {0} WHERE rowid IN (
+                SELECT id FROM (
+                    SELECT rowid AS id, row_number() OVER (PARTITION BY start, span, run ORDER BY rowid) AS copy
+                    FROM {0} WHERE start IN (SELECT start FROM {0} GROUP BY start HAVING count(*) > 1)
+                ) WHERE copy > 1)"""
+        return sum(self._db.execute(delete.format(table)).rowcount for table in tables)
 
     def close(self) -> None:
         self._db.close()
@@ -134,7 +138,7 @@ class Tally:
             FROM events""")
         [period] = self.rows(f"""
             SELECT min(start) AS first_time, max(start) AS last_time FROM (
-                SELECT min(start) AS start FROM calls UNION ALL SELECT max(start) FROM calls
+                SELECT start FROM calls
                 UNION ALL SELECT start FROM events WHERE kind < {Kind.RUN})""")
         # Each span's cost is rounded to a nanodollar, so allow that much for each.
         [runs] = self.rows(f"""
@@ -235,9 +239,9 @@ class Tally:
     def run_spans(self, limit: int) -> list[Row]:
         """Return the first spans of runs and agents, outermost first, each with the `max_cost_usd` that it had."""
         query = f"""
-            SELECT name, start, finish - start AS seconds, run_cost AS cost_usd, stopped_by, detail
+            SELECT name, start, finish - start AS seconds, run_cost AS cost_usd, max_cost AS max_cost_usd
             FROM events WHERE kind = {Kind.RUN} ORDER BY start, finish DESC LIMIT ?"""
-        return [json.loads(row["detail"]) | row for row in self.rows(query, limit)]
+        return list(self.rows(query, limit))
 
 
 def _in_units(column: str, value: Any) -> Any:

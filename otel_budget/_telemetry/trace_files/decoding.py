@@ -7,7 +7,6 @@ spans on its line.
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
 from typing import Any
 
 import msgspec
@@ -91,26 +90,23 @@ class Span(msgspec.Struct, gc=False):
     fields: SpanFields
     attributes: Attributes
     scope: str | None
-    resource_json: bytes
+    resource: msgspec.Raw  # for `resource_attributes`
 
 
 _decode_line = msgspec.json.Decoder(_TracesData).decode
 
 
-def decode_spans(line: str) -> Iterator[Span]:
-    """Yield the spans on a line. Raises `ValueError` or `msgspec.DecodeError` if it is not OTLP JSON."""
-    resources = _decode_line(line).resource_spans
-    complete = resources is not None
-    for by_resource in resources or ():
-        resource = bytes(by_resource.resource)
-        complete &= by_resource.scope_spans is not None
+def decode_spans(line: str) -> list[Span]:
+    """Return the spans on a line. Raises `ValueError` or `msgspec.DecodeError` if it is not OTLP JSON."""
+    spans = []
+    for by_resource in _decode_line(line).resource_spans or ():
         for by_scope in by_resource.scope_spans or ():
-            complete &= by_scope.spans is not None
             scope = by_scope.scope.name if by_scope.scope else None
             for fields in by_scope.spans or ():
-                yield Span(fields, _attributes(fields.attributes), scope, resource)
-    if not complete:
+                spans.append(Span(fields, _attributes(fields.attributes), scope, by_resource.resource))
+    if not spans:
         _check_spelling(msgspec.json.decode(line), "resourceSpans", "scopeSpans", "spans")
+    return spans
 
 
 @functools.lru_cache(maxsize=256)
@@ -131,12 +127,12 @@ def _check_spelling(message: dict[str, Any], key: str, *inner_keys: str) -> None
 
 
 def _attributes(pairs: list[_KeyValue] | None) -> Attributes:
-    # The three usual types are read without a call, since this runs for each attribute of each span.
-    return {
-        pair.key: value.string_value or value.int_value or value.double_value or _unwrap(value)
-        for pair in pairs or ()
-        if (value := pair.value) is not None
-    }
+    attributes = {}
+    for pair in pairs or ():
+        if (value := pair.value) is not None:
+            # The usual types are read without a call, since this runs for each attribute of each span.
+            attributes[pair.key] = value.string_value or value.int_value or value.double_value or _unwrap(value)
+    return attributes
 
 
 def _unwrap(value: _AnyValue) -> Any:

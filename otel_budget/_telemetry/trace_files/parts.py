@@ -20,7 +20,7 @@ T = TypeVar("T")
 MAX_LINE_CHARS = 64 * 2**20
 PART_BYTES = 8 * 2**20
 
-_BATCH_SIZE = 5000
+_BATCH_SIZE = 2000
 _UTF_16 = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)  # PowerShell's `>` writes it
 _BINARY = "binary data: have the Collector write `format: json`, uncompressed"
 _BAD_SPAN = (ValueError, msgspec.DecodeError, AttributeError, TypeError, OverflowError, RecursionError)
