@@ -108,7 +108,7 @@ def test_what_a_limit_would_have_stopped_and_saved(three_days, limit, per_run, p
 
 def test_several_limits_are_compared(three_days):
     text = re.sub(" +", " ", report(three_days, "--what-if", "max_cost=2", "--what-if", "max_turns=1").stdout)
-    assert "max_cost=2 run 3 of 8 $9.0000 41%" in text and "max_turns=1 run 4 of 8 $6.0000 27%" in text
+    assert "max_cost=2 run 3 of 8 $9.00 to $11.00 41% to 50%" in text and "max_turns=1 run 4 of 8 $6.0000 27%" in text
 
 
 @pytest.mark.parametrize(("setting", "value"), [("max_cost", 0.03), ("max_turns", 3), ("max_total_tokens", 6000)])

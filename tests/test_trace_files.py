@@ -73,8 +73,9 @@ def test_a_line_says_what_the_sdks_own_otlp_encoder_says(tmp_path):
         provider = provider_for(memory, resource=resource, span_limits=SpanLimits(max_events=1))
         remote = trace.SpanContext(0xAB, 0xCD, True, trace.TraceFlags(1), trace.TraceState([("a", "b")]))
         values = {"s": "naïve\n", "e": "", "b": False, "i": 2**62 + 1, "f": 0.1, "inf": float("-inf"), "l": [1, 2]}
+        tracers = [provider.get_tracer(name, "1.0", "https://example.com/scope", {"k": 1}) for name in "ab"]
         for kind in trace.SpanKind:
-            tracer = provider.get_tracer(f"scope{kind.value % 2}", "1.0", "https://example.com/scope", {"k": 1})
+            tracer = tracers[kind.value % 2]
             parent = trace.set_span_in_context(trace.NonRecordingSpan(remote)) if kind.value else None
             span = tracer.start_span("x", parent, kind, values | {"y": b"\xff"}, [trace.Link(remote, {"k": "v"})])
             span.add_event("dropped")

@@ -16,6 +16,7 @@ from otel_budget._util.text import moment, places_for, shortened, shown_name, us
 _MAX_DAYS = 62
 _ID_DIGITS = 12
 _TEXT_COLUMNS = {"Id", "Run", "Started", "Stopped by", "Limit", "Budget", "Latest", "Model", "Step", "Notes", "On each"}
+_MINOR_COLUMNS = {"Input", "Output", "Took", "Started", "So far", "Of the cost"}
 
 
 @dataclass
@@ -30,6 +31,10 @@ class Table:
 
     def is_text(self, column: int) -> bool:
         return column == 0 or self.columns[column] in _TEXT_COLUMNS
+
+    def is_minor(self, column: int) -> bool:
+        """Return whether a phone's screen leaves the column out, to make room for the cost."""
+        return self.columns[column] in _MINOR_COLUMNS
 
 
 def tables(summary: Summary, groupings: Iterable[str]) -> list[Table]:
@@ -127,7 +132,7 @@ def _what_if(summary: Summary) -> Table:
             f"{row['setting']}={row['limit']:.12g}",
             "run" if row["per"] == "run" else f"{shown_name(summary.by)} and day",
             f"{row['stopped']:,} of {row['count']:,}",
-            _range(usd(row["saving_usd"]), usd(row["most_saving_usd"])),
+            _range(*(usd(row[key], places_for(row["most_saving_usd"])) for key in ("saving_usd", "most_saving_usd"))),
             _range(f"{row['saving_usd'] / total:.0%}", f"{row['most_saving_usd'] / total:.0%}") if total else "",
         ]
         for row in summary.what_if
@@ -173,8 +178,7 @@ def _steps(summary: Summary) -> Table:
         billed = step["type"] in ("call", "charge") or step["cost_usd"]
         prefix = {"tool": "tool ", "refusal": "refused ", "warning": "would refuse "}.get(step["type"], "")
         amounts = [
-            f"{step['input_tokens']:,}",
-            f"{step['output_tokens']:,}",
+            *("" if step["type"] == "tool" else f"{step[name]:,}" for name in ("input_tokens", "output_tokens")),
             "?" if step["cost_usd"] is None and step["unpriced"] else usd(step["cost_usd"] or 0, places),
             usd(step["running_cost_usd"], places),
         ]

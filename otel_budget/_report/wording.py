@@ -65,7 +65,7 @@ def figures(summary: Summary) -> list[Figure]:
 def _limit_effects(totals: Row) -> Iterator[Figure]:
     if totals["waited_calls"]:
         yield Figure(
-            "Waited", duration(totals["waited_seconds"]), f"{counted(totals['waited_calls'], 'call')}, for budget"
+            "Waited", duration(totals["waited_seconds"]), f"by {counted(totals['waited_calls'], 'call')}, for budget"
         )
     if totals["lowered_calls"]:
         yield Figure("Lowered", f"{totals['lowered_calls']:,}", "sent with a lower maximum output")

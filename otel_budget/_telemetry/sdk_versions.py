@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -29,3 +29,11 @@ def writable(span: Any) -> Iterator[None]:
         yield
     finally:
         span._end_time, span._attributes._immutable = end_time, frozen
+
+
+def add_if_room(span: Any, attributes: Mapping[str, Any]) -> None:
+    """Set attributes, without losing any that the span has. In older SDKs a full span drops its oldest."""
+    kept = dict(getattr(span, "attributes", None) or ()) if _BEFORE_1_46 else None
+    span.set_attributes(attributes)
+    if kept and getattr(span, "dropped_attributes", 0):
+        span.set_attributes(kept)
