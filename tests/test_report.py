@@ -335,6 +335,7 @@ SAME_SPANS = {
     "joined boms": lambda text: text.replace("\n", "\n\ufeff").encode(),
     "utf-16": lambda text: text.encode("utf-16"),
     "crlf and blank lines": lambda text: text.replace("\n", "\r\n \r\n").encode(),
+    "cr": lambda text: text.replace("\n", "\r").encode(),
     "no last line break": lambda text: text.rstrip().encode(),
     "leading NULs": lambda text: b"\0" * 100 + text.encode(),
     "upper-case ids": lambda text: re.sub(r'(?<=Id":")\w+', lambda match: match[0].upper(), text).encode(),
@@ -380,7 +381,7 @@ def test_a_folder_is_searched_for_rotated_and_zipped_files(folder, file):
     ],
 )
 def test_a_damaged_line_is_named_and_the_rest_is_kept(file, change, reason, monkeypatch):
-    monkeypatch.setattr(parts, "MAX_LINE_CHARS", 10_000)
+    monkeypatch.setattr(parts, "MAX_LINE_BYTES", 10_000)
     first, second, *rest = file.read_bytes().splitlines()
     file.write_bytes(b"\n".join([second, change(first), *rest]))
     result = report(file, "--json")

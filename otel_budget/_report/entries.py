@@ -86,7 +86,7 @@ class Event(Entry):
 
 
 def _count(value: Any) -> int:
-    if 0 <= (count := int(value) if type(value) is str and value.isdigit() else round(float(value))) < 2**63:
+    if 0 <= (count := round(float(value))) < 2**63:
         return count
     raise ValueError
 
@@ -148,8 +148,9 @@ class Selection:
         kind = _kind(span)
         if kind is None or (kind == _TOOL and not self.trace):
             return None
-        start = _time(fields.start_time_unix_nano, "startTimeUnixNano")
-        finish = _time(fields.end_time_unix_nano, "endTimeUnixNano")
+        start, finish = fields.start_time_unix_nano, fields.end_time_unix_nano
+        if not (0 <= start < 2**63 and 0 <= finish < 2**63):
+            raise ValueError("startTimeUnixNano or endTimeUnixNano is not a time in nanoseconds")
         if start >= self.until or (finish if kind == _RUN else start) < self.since:
             return None
         untraced = 0 if kind == _RUN or (fields.parent_span_id or "").strip("0") else 1
@@ -260,15 +261,6 @@ def _id(value: Any, field: str, digits: int) -> str:
     except (TypeError, ValueError):
         pass
     raise ValueError(f"{field} is not {digits} hex digits")
-
-
-def _time(value: Any, field: str) -> int:
-    try:
-        if 0 <= (checked := int(value)) < 2**63:
-            return checked
-    except (TypeError, ValueError):
-        pass
-    raise ValueError(f"{field} is not a time in nanoseconds")
 
 
 def _text(value: Any) -> str:

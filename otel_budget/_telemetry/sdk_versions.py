@@ -35,5 +35,5 @@ def add_if_room(span: Any, attributes: Mapping[str, Any]) -> None:
     """Set attributes, without losing any that the span has. In older SDKs a full span drops its oldest."""
     kept = dict(getattr(span, "attributes", None) or ()) if _BEFORE_1_46 else None
     span.set_attributes(attributes)
-    if kept and getattr(span, "dropped_attributes", 0):
+    if kept and getattr(span, "dropped_attributes", None):
         span.set_attributes(kept)

@@ -1,6 +1,6 @@
 """Decodes a line of OTLP JSON into spans.
 
-Only the structure is checked here. Values are left as they were written, so that one bad value does not cost the other
+Ids and attribute values are left as they were written, so that one bad value does not cost the other
 spans on its line.
 """
 
@@ -56,8 +56,8 @@ class SpanFields(_Message):
     parent_span_id: Any = None
     name: Any = None
     kind: Any = None
-    start_time_unix_nano: Any = None
-    end_time_unix_nano: Any = None
+    start_time_unix_nano: int = -1
+    end_time_unix_nano: int = -1
     status: _Status | None = None
     attributes: list[_KeyValue] | None = None
 
@@ -93,10 +93,10 @@ class Span(msgspec.Struct, gc=False):
     resource: msgspec.Raw  # for `resource_attributes`
 
 
-_decode_line = msgspec.json.Decoder(_TracesData).decode
+_decode_line = msgspec.json.Decoder(_TracesData, strict=False).decode
 
 
-def decode_spans(line: str) -> list[Span]:
+def decode_spans(line: bytes) -> list[Span]:
     """Return the spans on a line. Raises `ValueError` or `msgspec.DecodeError` if it is not OTLP JSON."""
     spans = []
     for by_resource in _decode_line(line).resource_spans or ():

@@ -5,11 +5,12 @@ from __future__ import annotations
 import codecs
 import gzip
 import io
+import math
 import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import msgspec
 
@@ -17,7 +18,7 @@ from otel_budget._telemetry.trace_files.decoding import Span, decode_spans
 
 T = TypeVar("T")
 
-MAX_LINE_CHARS = 64 * 2**20
+MAX_LINE_BYTES = 64 * 2**20
 PART_BYTES = 8 * 2**20
 
 _BATCH_SIZE = 2000
@@ -64,74 +65,84 @@ def split(path: Path) -> Iterator[Part]:
 def read_part(part: Part, convert: Callable[[Span], T | None]) -> Iterator[Batch[T]]:
     """Yield what `convert` makes of the part's spans, in batches of bounded size."""
     batch: Batch[T] = Batch()
-    position = 0
+    left, reported = math.inf if part.is_last else part.size, 0
     try:
-        with part.path.open("rb") as file, _as_text(file, part) as text:
-            while line := text.readline(MAX_LINE_CHARS + 1):
-                if position == batch.lines == part.start == 0 and (problem := _wrong_format(line)):
+        with io.BufferedReader(io.FileIO(part.path), 2**16) as file:
+            readline, is_first = _line_reader(file, part), part.start == 0
+            while left > 0 and (line := readline(MAX_LINE_BYTES + 1)):
+                left -= len(line)
+                batch.lines += 1
+                if is_first and (problem := _wrong_format(line)):
                     batch.damage[1] = problem
                     if problem is not _BINARY:  # a crash can leave NULs at the start of a good file
                         break
-                batch.lines += 1
-                if len(line) > MAX_LINE_CHARS:
-                    batch.damage[batch.lines] = f"longer than {MAX_LINE_CHARS // 2**20} MiB"
-                    while line and not line.endswith("\n"):
-                        line = text.readline(2**20)
-                # Joining files leaves byte order marks inside, and a crash can leave NULs.
-                elif line := line.strip("\ufeff\0\x1a \t\n"):
+                is_first = False
+                if len(line) > MAX_LINE_BYTES:
+                    batch.damage[batch.lines] = f"longer than {MAX_LINE_BYTES // 2**20} MiB"
+                    while line and not line.endswith(b"\n"):
+                        line = readline(2**20)
+                        left -= len(line)
+                else:
                     _read_line(line, convert, batch)
                 if batch.lines + batch.spans >= _BATCH_SIZE:
-                    batch.size = max((file.tell() - part.start if file.seekable() else 0) - position, 1)
-                    position += batch.size
+                    batch.size = file.tell() - part.start - reported if file.seekable() else 0
+                    reported += batch.size
                     yield batch
                     batch = Batch()
     except (OSError, EOFError, UnicodeError, zlib.error) as error:
         batch.damage[batch.lines + 1] = f"cannot be read from here on: {getattr(error, 'strerror', None) or error}"
-    batch.size = max(part.size - position, 0)
+    batch.size = part.size - reported
     yield batch
 
 
-def _read_line(line: str, convert: Callable[[Span], T | None], batch: Batch[T]) -> None:
+def _read_line(line: bytes, convert: Callable[[Span], T | None], batch: Batch[T]) -> None:
+    # Joining files leaves byte order marks inside, and a crash can leave NULs.
+    if line[:1] + line[-2:] != b"{}\n" and not (line := line.strip(codecs.BOM_UTF8 + b"\0\x1a \t\r\n")):
+        return
     try:
         for span in decode_spans(line):
             try:
                 item = convert(span)
             except _BAD_SPAN as error:
-                batch.damage.setdefault(batch.lines, _reason(error))
+                batch.damage.setdefault(batch.lines, _reason(error, line))
                 continue
             batch.spans += 1
             if item is not None:
                 batch.items.append(item)
     except _BAD_SPAN as error:
-        batch.damage.setdefault(batch.lines, _reason(error))
+        batch.damage.setdefault(batch.lines, _reason(error, line))
 
 
 def _is_gzipped(path: Path) -> bool:
     return path.suffix.lower() == ".gz"
 
 
-def _as_text(file: io.BufferedReader, part: Part) -> io.TextIOWrapper[Any]:
+def _line_reader(file: io.BufferedReader, part: Part) -> Callable[[int], bytes]:
+    """Return a `readline` that gives UTF-8. It decodes the text, which is slower, only if the file calls for that."""
     if part.start:
         file.seek(part.start)
     data = gzip.GzipFile(fileobj=file) if _is_gzipped(part.path) else file
-    encoding = "utf-16" if not part.start and data.peek(2).startswith(_UTF_16) else "utf-8"
-    # Bytes that are not UTF-8 become surrogates, which the decoder refuses for that line alone.
-    return io.TextIOWrapper(data if part.is_last else io.BytesIO(data.read(part.size)), encoding, "surrogateescape")
+    head = data.peek(2**16)
+    is_utf_16 = head.startswith(_UTF_16)
+    if part.start or not part.is_last or (b"\n" in head and not is_utf_16):
+        return data.readline
+    text = io.TextIOWrapper(data, "utf-16" if is_utf_16 else "utf-8", "surrogateescape")  # any line ending will do
+    return lambda size: text.readline(size).encode(errors="surrogateescape")
 
 
-def _wrong_format(first_line: str) -> str | None:
+def _wrong_format(first_line: bytes) -> str | None:
     """Return what is wrong with the file, if its first line shows that it is not JSON lines."""
-    line = first_line.removeprefix("\ufeff")
-    if line.strip() == "{":
+    line = first_line.removeprefix(codecs.BOM_UTF8)
+    if line.strip() == b"{":
         return "indented JSON, so the file was not read: convert it with `jq -c`"
-    if line.strip() == "[" or line.startswith("[{"):
+    if line.strip() == b"[" or line.startswith(b"[{"):
         return "a JSON array, so the file was not read: convert it with `jq -c '.[]'`"
     # The Collector starts binary output with a length, or with zstd's magic number.
-    return _BINARY if line.startswith(("\0", "(\udcb5/\udcfd")) and '{"resourceSpans"' not in line else None
+    return _BINARY if line.startswith((b"\0", b"(\xb5/\xfd")) and b'{"resourceSpans"' not in line else None
 
 
-def _reason(error: Exception) -> str:
-    if isinstance(error, UnicodeError):
+def _reason(error: Exception, line: bytes) -> str:
+    if line.decode(errors="ignore").encode() != line:
         return "not UTF-8"
     if isinstance(error, msgspec.ValidationError):
         return f"not OTLP JSON: {str(error)[:200]}"
