@@ -117,7 +117,7 @@ def _is_gzipped(path: Path) -> bool:
     return path.suffix.lower() == ".gz"
 
 
-def _line_reader(file: io.BufferedReader, part: Part) -> Callable[[int], bytes]:
+def _line_reader(file: io.BufferedReader[io.FileIO], part: Part) -> Callable[[int], bytes]:
     """Return a `readline` that gives UTF-8. It decodes the text, which is slower, only if the file calls for that."""
     if part.start:
         file.seek(part.start)
