@@ -19,6 +19,7 @@ from opentelemetry.sdk.trace import SpanLimits, SpanProcessor, TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SimpleSpanProcessor, SpanExportResult
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from opentelemetry.sdk.trace.id_generator import RandomIdGenerator
+from opentelemetry.sdk.trace.sampling import ALWAYS_OFF
 
 import otel_budget
 from otel_budget._cli.main import main
@@ -290,3 +291,10 @@ def test_the_files_get_every_charge_and_the_app_gets_what_it_would_without_them(
     runs = [(run["calls"], run["cost_usd"], run["stopped_by"]) for run in found["runs"]]
     assert runs == [(2, CALL_COST + 0.5, "max_turns")] * 12
     assert found["totals"]["refused_calls"] == 12
+
+
+def test_a_sessions_own_folder_gets_unsampled_calls_too(app, tmp_path):
+    Telemetry(sampler=ALWAYS_OFF).instrument()
+    with otel_budget.session("checkout", trace_dir=tmp_path):
+        app.chat()
+    assert names_in(tmp_path) == ["chat gpt-4o", "checkout"]
