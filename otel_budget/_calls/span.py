@@ -21,6 +21,7 @@ from otel_budget._formats.api import Reply
 from otel_budget._telemetry import names
 from otel_budget._telemetry.attributes import usage_attributes
 from otel_budget._telemetry.call_metrics import record_calls
+from otel_budget._telemetry.sdk_versions import add_if_room
 from otel_budget._usage import Charge
 from otel_budget._util.faults import guard
 
@@ -163,7 +164,7 @@ def add_run_attributes(span: Span, attributes: Mapping[str, Any]) -> None:
     """The user's attributes never replace ours. Set them last: a full span drops the newest."""
     if attributes and span.is_recording():
         taken = getattr(span, "attributes", None) or ()
-        span.set_attributes({key: value for key, value in attributes.items() if key not in taken})
+        add_if_room(span, {key: value for key, value in attributes.items() if key not in taken})
 
 
 def set_failed(span: Span, error: BaseException | None, captures: bool) -> None:

@@ -52,3 +52,4 @@ TOKEN_COUNTS = {
     ),
     "total": ("gen_ai.usage.total_tokens", "llm.usage.total_tokens", "llm.token_count.total"),
 }
+WRAPPED_UP = "otel_budget.wrapped_up"

@@ -26,6 +26,7 @@ from otel_budget._config.values import check_all
 from otel_budget._prices.price_list import PriceList
 from otel_budget._telemetry import names
 from otel_budget._telemetry.attributes import cost_attributes, run_attributes, usage_attributes
+from otel_budget._telemetry.sdk_versions import writable
 from otel_budget._usage import Tokens
 from otel_budget._util.background import garbage
 from otel_budget._util.faults import guard, log_once
@@ -75,10 +76,11 @@ class BudgetSpanProcessor(SpanProcessor):
                 node = traces.ensure_node(span)
                 if not node.ended:
                     node.ended = True
-                    _account_for(span, node)
-                    node.call = None
-                    if span.parent is None or span.parent.is_remote:
-                        _close_trace(span)
+                    with writable(span):
+                        _account_for(span, node)
+                        node.call = None
+                        if span.parent is None or span.parent.is_remote:
+                            _close_trace(span)
 
     def force_flush(self, timeout_millis: int = 30_000) -> bool:
         return True
