@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from otel_budget._budgets.budget import NOTHING_HELD, Budget
-from otel_budget._budgets.hold import Demand
+from otel_budget._budgets.hold import ON_EVENT_LOOP, Demand
 from otel_budget._budgets.wait_queue import Waiter, WaitQueue
 
 _USABLE = 15 / 16  # of what is left; the rest is a reserve for a call that cannot wait
@@ -78,11 +78,12 @@ def _share(tight: Sequence[Budget], demand: Demand, worker: int | None, waiter: 
     alone = _alone(smallest, demand, needed)
     floor = min(max(demand.floor, needed), alone)
     send = Send(alone, smallest)
+    may_queue = worker not in (None, ON_EVENT_LOOP)
     for budget in tight:
         queue = budget.queue
-        if worker is not None and queue is not None and not queue.has_turn(waiter):
+        if may_queue and queue is not None and not queue.has_turn(waiter):
             return Wait(budget)
-        if worker is not None and waiter is None and floor < alone and budget.last_worker != worker:
+        if may_queue and waiter is None and floor < alone and budget.last_worker != worker:
             return Wait(budget, for_arrivals=True)
         output = _offer(budget, demand, floor, alone, waiter)
         if output is None:

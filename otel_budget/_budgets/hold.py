@@ -12,6 +12,9 @@ from otel_budget._budgets.wait_queue import STUCK_SECONDS
 from otel_budget._util.sync import running_loop
 
 UNLIMITED = sys.maxsize
+# In place of a thread or task: a sync call on an event loop's thread. It must not block the loop to wait for other
+# calls, so it skips the queue, and waits only for a sync stream to be read ahead.
+ON_EVENT_LOOP = -1
 
 
 @dataclass(slots=True)
@@ -78,6 +81,8 @@ class Hold:
         reply = self.reply
         if self.deferred or self.calls_inside:
             return False
+        if worker == ON_EVENT_LOOP:
+            return reply is not None and self.loop is None and reply.can_end_without(worker)
         return (reply is None or reply.can_end_without(worker)) and not self._loop_is_stuck()
 
     def read_ahead(self, only_if_idle: bool = False) -> None:

@@ -12,13 +12,13 @@ from opentelemetry.trace import Span
 from otel_budget._budgets import ledger, refusals
 from otel_budget._budgets.budget import Budget
 from otel_budget._budgets.decision import Measure, Refuse, Send, Wait, decide
-from otel_budget._budgets.hold import UNLIMITED, Demand, Hold
+from otel_budget._budgets.hold import ON_EVENT_LOOP, UNLIMITED, Demand, Hold
 from otel_budget._budgets.quotas.reservation import QuotaReservation
 from otel_budget._budgets.wait_queue import Waiter
 from otel_budget._calls import accounting, stops, thresholds
 from otel_budget._calls.approval import Approval
 from otel_budget._calls.dry_run import Prediction
-from otel_budget._calls.final_answer import Turn
+from otel_budget._calls.final_answer import Turn, note_work_between_turns
 from otel_budget._calls.scope import Scope
 from otel_budget._calls.sizing import Sizing, UnknownSize
 from otel_budget._calls.state import state
@@ -83,6 +83,8 @@ class Admission(ledger.Entry):
                 self._begin_turn()
             while (verdict := await self._try(turns)) is not None:
                 await self._wait(verdict)
+            if self.scope.policy.final_answer and self.turn is None:
+                note_work_between_turns(self.scope, self.demand)
         except BaseException:
             self.give_back()
             raise
@@ -147,7 +149,9 @@ class Admission(ledger.Entry):
         """Turn tools off, because of this budget's limit."""
         assert self.turn is not None
         self.turn.make_last()
+        size = self.sizing.careful_input
         self._edit(self._without_tools)
+        self.sizing.careful_input = size  # which rests on the provider's count of the earlier turns
         budgets = self.scope.budgets
         for run in budgets[budgets.index(budget) if budget in budgets else 0 :]:
             ledger.mark_wrapped_up(run)
@@ -208,8 +212,7 @@ class Admission(ledger.Entry):
     async def _try(self, turns: int) -> Wait | None:
         """Returns what to wait for, or None once the call holds."""
         loop = running_loop()
-        may_wait = self.may_wait and (self._is_async or loop is None)
-        worker = current_worker() if may_wait else None
+        worker = None if not self.may_wait else current_worker() if self._is_async or loop is None else ON_EVENT_LOOP
         while True:
             budgets = self._enforced
             for reservation in self.reservations:

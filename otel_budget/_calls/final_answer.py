@@ -1,14 +1,14 @@
 """Decides when an agent's turn must be its last, so that its loop ends with an answer and not with an error.
 
 Each agent that is in the middle of its loop is owed one more turn, with tools off. What that costs is kept back from
-every other call on the same budgets. An agent is told by its run, its tools and its first user message.
+the turns of every agent on the same budgets. An agent is told by its run, its tools and its first user message.
 """
 
 from __future__ import annotations
 
 import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from otel_budget._budgets.budget import Budget
@@ -48,12 +48,27 @@ class _Agent:
     opening: object
     last_turn: _Amount  # what is kept back for it
     in_flight: _Amount | None = None  # what its present turn is likely to use
+    between_turns: _Amount = field(default_factory=_Amount)  # the least that its tools needed after its latest turn
     input_tokens: int = 0
     growth: int | None = None  # the most that its prompt has grown in one turn
 
 
 # By the outermost budget, so that all the agents which share any budget but a quota's or the process's are together.
 _agents: weakref.WeakKeyDictionary[Budget, list[_Agent]] = weakref.WeakKeyDictionary()
+
+
+def note_work_between_turns(scope: Scope, demand: Demand) -> None:
+    """A paid tool or a call with no tools has been admitted. The agents that wait for their tools may need it again."""
+    output = min(demand.output, _FINAL_OUTPUT)
+    with _lock:
+        amount = _Amount(demand.cost(output), demand.tokens(output), demand.turns)
+        _add_between_turns(_agents.get(scope.budgets[0], []), amount)
+
+
+def _add_between_turns(agents: list[_Agent], amount: _Amount) -> None:
+    for agent in agents:
+        if agent.in_flight is None:
+            agent.between_turns.add(amount)
 
 
 class Turn:
@@ -78,7 +93,8 @@ class Turn:
             same = [agent for agent in idle if agent.opening == opening] or (idle if is_under_way else [])
             self._agent = same[0] if same else _Agent(scope.budgets, scope, tools, opening, _Amount())
             self._agent.opening, self._agent.in_flight = opening, _Amount()
-            self._earlier_input = self._agent.input_tokens
+            self._earlier_input, self._is_new = self._agent.input_tokens, not same
+            self._between_turns, self._agent.between_turns = self._agent.between_turns, _Amount()
             if not same:
                 self._all.append(self._agent)
 
@@ -93,6 +109,10 @@ class Turn:
         with _lock:
             agent.in_flight = _Amount(demand.cost(output), demand.tokens(output))
             agent.last_turn = _Amount(demand.cost(final_output) + growth_cost, demand.tokens(final_output) + growth, 1)
+            agent.in_flight.add(self._between_turns)
+            if self._is_new:  # it may be a sub-agent, which needs one turn at least
+                self._is_new = False
+                _add_between_turns(self._all, agent.last_turn)
             for budget in budgets:
                 needed = self._owed(budget, with_turns_in_flight=True)
                 amounts = {"max_cost": needed.cost, "max_total_tokens": needed.tokens, "max_turns": needed.turns + 1}

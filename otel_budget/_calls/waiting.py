@@ -10,6 +10,7 @@ from otel_budget._budgets.wait_queue import Waiter, WaitQueue
 from otel_budget._calls.profiles import ModelProfile
 from otel_budget._calls.state import state
 from otel_budget._util.faults import log_once
+from otel_budget._util.sync import running_loop
 
 _PAUSE_SHARE, _LONGEST_PAUSE, _MOST_PAUSES = 0.02, 0.02, 10
 _USUAL_SECONDS = 1.0  # for a model that has not answered yet
@@ -23,6 +24,7 @@ class Waiting:
     def __init__(self, profile: ModelProfile, is_async: bool) -> None:
         self.waiter = Waiter(is_async)
         self._call_seconds = _USUAL_SECONDS if profile.seconds is None else profile.seconds
+        self._skips_queue = not is_async and running_loop() is not None
         self._first: Waiter | None = None
         self._moved_at = time.monotonic()
 
@@ -52,8 +54,9 @@ class Waiting:
         if has_turn:
             log_once("wait", "A call waits for others to end, since they hold its budget.", level=logging.INFO)
             queue.busy_until = began + 2 * self._call_seconds
+        if has_turn or self._skips_queue:
             for hold in budget.local_holds():
                 hold.read_ahead()
-        await self.waiter.wait_in(queue, patience)
+        await self.waiter.wait_in(queue, min(patience, _LONGEST_PAUSE) if self._skips_queue else patience)
         self.seconds += time.monotonic() - began
         return True

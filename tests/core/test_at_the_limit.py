@@ -177,7 +177,7 @@ class TestOnLimit:
         assert [error.run for error in seen] == [parent]
 
     def test_an_answer_that_the_limit_cut_is_asked_for_again(self, app, provider):
-        with budget(max_cost=0.006, on_limit=lambda error: error.run.extend(max_cost=1)) as run:
+        with budget(max_cost=0.0075, on_limit=lambda error: error.run.extend(max_cost=1)) as run:
             assert app.chat().choices[0].message.content == ANSWER
         assert (len(provider.requests), run.usage.model_calls, run.stopped) == (2, 1, None)
 

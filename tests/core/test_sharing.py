@@ -64,8 +64,9 @@ def waiting_in(run):
 async def learn(ask, gate, answers=4, tokens=500):
     """Let the process see some answers, and start afresh."""
     gate.open()
-    for _ in range(answers):
-        await ask(tokens)
+    with budget():
+        for _ in range(answers):
+            await ask(tokens)
     gate._open.clear()
     gate.provider.requests.clear()
     gate.provider.bill.usd = 0
