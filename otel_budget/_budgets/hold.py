@@ -15,6 +15,12 @@ UNLIMITED = sys.maxsize
 # In place of a thread or task: a sync call on an event loop's thread. It must not block the loop to wait for other
 # calls, so it skips the queue, and waits only for a sync stream to be read ahead.
 ON_EVENT_LOOP = -1
+_UNSEEN_TOKENS, _UNSEEN_EACH_SECOND = 1_000, 100
+
+
+def unseen_output(seconds: float) -> int:
+    """The tokens that a call is taken to have produced, beyond those that arrived, when it is dropped after so long."""
+    return _UNSEEN_TOKENS + int(_UNSEEN_EACH_SECOND * seconds)
 
 
 @dataclass(slots=True)
@@ -36,6 +42,7 @@ class Demand:
     cut_risk: float = 0.0  # the chance that a share cuts the answer, for a call that can then be sent again
     # The cost and tokens that the call must leave in each budget, for agents' last turns. None stands for any other.
     kept_back: dict[Any, tuple[int, int]] | None = None
+    expected_input: tuple[int, int] | None = None  # its likely cost and tokens; with None, expect the worst case
 
     def cost(self, output: int) -> int:
         return self.input_cost - (-output * self.output_rate // 1000)
@@ -70,11 +77,19 @@ class Hold:
     _pinged_at: float | None = None
 
     def __init__(self, demand: Demand, output: int) -> None:
-        self.output = output
+        self._demand, self.output = demand, output
         self.cost = demand.cost(output)
         self.tokens = demand.tokens(output)
         self.input_cost, self.input_tokens = demand.input_cost, demand.input_tokens
         self.turns = demand.turns
+
+    def expected(self, seconds: float) -> tuple[int, int]:
+        """The cost and tokens to charge if the call's process dies when the call is this old."""
+        demand = self._demand
+        if demand.expected_input is None:
+            return self.cost, self.tokens
+        (cost, tokens), output = demand.expected_input, min(self.output, unseen_output(seconds))
+        return cost + output * demand.output_rate // 1000, tokens + output * demand.choices
 
     def worth_waiting_for(self, worker: int | None) -> bool:
         """Whether the call will end soon, while the thread or task `worker` does nothing but wait."""

@@ -6,7 +6,7 @@ import math
 import re
 import time
 
-from otel_budget._budgets.hold import UNLIMITED, Demand
+from otel_budget._budgets.hold import UNLIMITED, Demand, unseen_output
 from otel_budget._calls import profiles
 from otel_budget._calls.pricing import GUESSED_RATES, rates_within
 from otel_budget._calls.state import state
@@ -24,7 +24,7 @@ _WIDELY_ACCEPTED_MAXIMUM = 32_768  # the most that we ask of a model whose own m
 _HIDDEN_PROMPT = 1_024  # in the rough bound: some hosts add this much of their own
 _CACHE_SECONDS = 300  # the shortest that providers keep a prompt
 _MOST_HIDDEN = 2_000
-_UNSEEN_TOKENS, _UNSEEN_EACH_SECOND = 1_000, 100
+_BYTES_IN_A_TOKEN = 3  # or more, in prose of any script
 _NATIVE_TOOL_MODELS = "gpt-3", "gpt-4", "gpt-5", "gpt-6", "o1", "o3", "o4", "gemini"
 _TOOL_INSTRUCTIONS = 600  # what other models are told about using tools
 _HIDES_REASONING = re.compile(r"(^|/)(o\d|gpt-[5-9]|gemini-(2\.5|[3-9])|grok)")
@@ -126,6 +126,7 @@ class Sizing:
         attempts = 1 + len(request.stand_ins)
         if markup != 1:
             picos, output_rate = math.ceil(picos * markup), math.ceil(output_rate * markup)
+        likely = self.careful_input or max(tokens - _HIDDEN_PROMPT, 0) // _BYTES_IN_A_TOKEN
         return Demand(
             request.model,
             turns,
@@ -137,6 +138,7 @@ class Sizing:
             min(output, request.least_output) if lowerable else output,
             known_maximum or stated or _WIDELY_ACCEPTED_MAXIMUM,
             self.careful_input is None,
+            expected_input=(to_nanos_up(picos) * likely // max(tokens, 1) + prompt.fees + profile.fee, likely),
         )
 
     def measure(self) -> int:
@@ -161,7 +163,7 @@ class Sizing:
         if reply.cut and most_output is not None:
             seen = most_output * self.request.choices
         elif not reply.finish_reasons or _HIDES_REASONING.search(reply.model or self.request.model):
-            seen += _UNSEEN_TOKENS + int(_UNSEEN_EACH_SECOND * seconds)
+            seen += unseen_output(seconds)
         if most_output is None:
             most_output = self.model_maximum(self.rates()) or _UNKNOWN_MAXIMUM
         tokens.output = max(tokens.output, min(seen, most_output * self.request.choices))
