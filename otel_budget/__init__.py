@@ -5,7 +5,7 @@ from otel_budget._api.block import agent, budget
 from otel_budget._api.instrument import flush, instrument, uninstrument
 from otel_budget._api.manual import check, record
 from otel_budget._api.middleware import BudgetMiddleware
-from otel_budget._api.quota_status import QuotaStatus, quota_status, reset_quota
+from otel_budget._api.quota_status import QuotaStatus, grant, quota_status, reset_quota
 from otel_budget._api.run import Run, current
 from otel_budget._api.tool import tool
 from otel_budget._config.limits import Threshold
@@ -48,6 +48,7 @@ __all__ = [
     "check",
     "current",
     "flush",
+    "grant",
     "instrument",
     "quota_status",
     "record",

@@ -11,11 +11,10 @@ from typing import TYPE_CHECKING
 import pytest
 
 from .markers import our_markers
-from .stores import real_stores_replaced, test_files
+from .stores import real_stores_replaced
 
 if TYPE_CHECKING:
     from fractions import Fraction
-    from pathlib import Path
 
     from otel_budget import Session
 
@@ -56,11 +55,6 @@ def pytest_configure(config: pytest.Config) -> None:
         _suite(config)
     elif config.pluginmanager.has_plugin("xdist") and not hasattr(config, "workerinput"):
         config.pluginmanager.register(_Listener(config))
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_pycollect_makemodule(module_path: Path) -> None:
-    test_files.add(str(module_path))
 
 
 class _Listener:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, Protocol
@@ -27,7 +26,7 @@ from otel_budget._usage import Charge
 
 
 class Observer(Protocol):
-    """A guard's: told of every charge and stop in the process."""
+    """Is told of every charge and every stop in the process. The guards of `otel-budget run` and pytest are these."""
 
     def activate(self) -> None: ...
 
@@ -37,6 +36,8 @@ class Observer(Protocol):
 
 
 class State:
+    """The settings in force in this process, and the budgets, quotas and providers that follow from them."""
+
     def __init__(self) -> None:
         self.providers = Providers(self._gauged_quotas)
         self.guards: list[QuotaSet] = []  # set from outside the program, so its own instrument() cannot lift them
@@ -83,13 +84,18 @@ class State:
             self.configure(load_settings({}))
 
     def has_limits(self) -> bool:
+        """Whether a call can be refused even outside any run."""
         limits = self.settings.limits
-        return bool(self.guards) or (
-            not limits.dry_run and (limits.binds or self.process.limits.binds or bool(self.quotas))
-        )
+        if self.guards or (self.quotas is not None and not self.quotas.dry_run):
+            return True
+        return not limits.dry_run and (limits.binds or self.process.limits.binds)
 
     def quota_sets(self) -> list[QuotaSet]:
-        return self.guards if self.quotas is None else [*self.guards, self.quotas]
+        """All that a call counts against. Dry runs come last, so that they only see calls that are sent."""
+        quotas = self.quotas
+        if quotas is None:
+            return self.guards
+        return [*self.guards, quotas] if quotas.dry_runs is None else [*self.guards, quotas, quotas.dry_runs]
 
     def find_store(self, settings: Settings) -> tuple[str | None, str]:
         """The quota store's URL, or None for the default, and the service whose quotas they are."""
@@ -99,8 +105,6 @@ class State:
                 "quotas are kept in a file named after the service, and it has no name."
                 " Set service_name or OTEL_SERVICE_NAME, or name a store."
             )
-        if settings.store and (plugin := sys.modules.get("pytest_otel_budget.stores")):
-            plugin.keep_if_a_test_names(settings.store)
         service = service or "default"
         return store_for_tests(settings.store, service), service
 
@@ -115,7 +119,7 @@ class State:
 
     def _gauged_quotas(self) -> list[Budget]:
         with suppress(StoreFailure):
-            return list(self.quotas.gauged()) if self.quotas else []
+            return list(self.quotas.for_gauges()) if self.quotas else []
         return []
 
     def _count_store_error(self) -> None:

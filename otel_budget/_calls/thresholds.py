@@ -27,6 +27,7 @@ _running: set[Future[None]] = set()
 
 
 def announce(budget: Budget, span: Span) -> None:
+    """Announce the thresholds that a budget of this process has crossed since the last time."""
     thresholds = budget.limits.thresholds
     used = budget.utilization() or 0
     if thresholds and used >= thresholds[0] and budget.announced < thresholds[-1]:
@@ -36,30 +37,44 @@ def announce(budget: Budget, span: Span) -> None:
 def announce_refusal(budget: Budget, setting: str, span: Span) -> None:
     """A call can be refused before the spending reaches a threshold. The warning is then given first."""
     if setting in ("max_cost", "max_total_tokens") and budget.limits.thresholds:
-        before = ledger.mark_announced(budget, 1.0)
-        _announce_between(budget, max(before, budget.utilization() or 0), 1.0, budget.span or span)
+        if isinstance(budget, QuotaBudget) and not budget.quota.is_first_refusal(budget):
+            return  # each call has a new budget, which cannot remember
+        used = max(_fraction(budget, *measure) for measure in budget.measures())
+        _announce_between(budget, max(ledger.mark_announced(budget, 1.0), used), 1.0, budget.span or span)
 
 
 def announce_for_quota(scope: Scope, span: Span, budget: Budget, amount: Amount) -> None:
-    """The settle that crosses a threshold announces it, so that of all processes exactly one does."""
-    if not budget.at_threshold():
-        return
+    """Announce the thresholds that adding `amount` crossed. So of all processes, exactly one announces each."""
     added = {"max_cost": amount.cost, "max_total_tokens": amount.tokens, "max_turns": amount.turns}
-    before = max(((used - added[name]) / limit for name, used, limit in budget.measures() if limit), default=1)
+    measures = budget.measures()
+    before = max(_fraction(budget, setting, used - added[setting], limit) for setting, used, limit in measures)
+    after = max(_fraction(budget, *measure) for measure in measures)
     span = span if span.is_recording() else scope.budgets[-1].span or span
-    _announce_between(budget, before, budget.utilization() or 0, span)
+    _announce_between(budget, before, after, span)
 
 
 def past_cost(budget: Budget) -> bool:
-    """Whether the budget's cost has reached its first threshold."""
-    limits = budget.limits
-    return bool(limits.max_cost and limits.thresholds and budget.cost / limits.max_cost >= limits.thresholds[0])
+    """Whether the budget has spent the lowest threshold of its cost limit."""
+    limit, thresholds = budget.limits.max_cost, budget.limits.thresholds
+    return bool(limit and thresholds and _fraction(budget, "max_cost", budget.cost, limit) >= thresholds[0])
+
+
+def _fraction(budget: Budget, setting: str, used: int, limit: int) -> float:
+    """How much of a limit is used, for comparing with thresholds.
+
+    A grant may leave a quota past a threshold, as the tenth top-up of prepaid credit does. So that it warns again, the
+    fraction is then of what was left after that grant.
+    """
+    earlier = budget.balance.cost_at_grant if setting == "max_cost" and isinstance(budget, QuotaBudget) else 0
+    if earlier >= budget.limits.thresholds[0] * limit:
+        used, limit = used - earlier, limit - earlier
+    return used / limit if limit > 0 else 1.0
 
 
 def _announce_between(budget: Budget, before: float, after: float, span: Span) -> None:
     for fraction in budget.limits.thresholds:
         if before < fraction <= after:
-            setting, used, limit = max(budget.measures(), key=lambda m: m[1] / m[2] if m[2] else 1)
+            setting, used, limit = max(budget.measures(), key=lambda measure: _fraction(budget, *measure))
             unit = to_usd if setting == "max_cost" else int
             threshold = Threshold(
                 budget.kind, budget.name, budget.quota_key, setting, fraction, unit(used), unit(limit), budget.usage()

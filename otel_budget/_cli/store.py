@@ -19,7 +19,7 @@ from otel_budget._util.text import printable
 
 
 class NoStoreYet(click.ClickException):
-    """Looking must not make a file, least of all at a mistyped path."""
+    """The store's file does not exist. Looking must not make one, least of all at a mistyped path."""
 
 
 def services_here() -> list[str]:
@@ -29,7 +29,7 @@ def services_here() -> list[str]:
 
 
 @contextmanager
-def opened_store(settings: Settings) -> Iterator[tuple[Store, str]]:
+def opened_store(settings: Settings, may_create: bool = False) -> Iterator[tuple[Store, str]]:
     """The store that a program with these settings uses, and words for it."""
     try:
         url, service = state.find_store(settings)
@@ -42,7 +42,7 @@ def opened_store(settings: Settings) -> Iterator[tuple[Store, str]]:
         with closing(open_store(url, service) if url else DefaultStore(default_path(service), service)) as store:
             path: Path | None = getattr(store, "path", None)
             place = str(path or without_secrets(url or ""))
-            if path is not None and not path.exists():
+            if path is not None and not path.exists() and not may_create:
                 raise NoStoreYet(printable(f"Service {service!r} has no store at {place}. Its first call makes one."))
             yield store, printable(f"service {service!r} in {place}")
     except (StoreFailure, ImportError, ValueError) as error:

@@ -343,21 +343,16 @@ def test_tests_leave_real_quota_stores_alone_and_keep_their_own(project, monkeyp
         def test_real():
             assert (spend(), spend()) == (1, 2)
             assert spend(app.REDIS) == 1
-            assert spend("sqlite:///real-at-import.db") == 2  # the app named it first
+            assert spend("sqlite:///real-at-import.db") == 2
             assert spend(f"sqlite:///{tempfile.gettempdir()}/real-in-temp.db") == 1
             subprocess.run([sys.executable, "-c", "import app; app.spend('sqlite:///real.db')"], check=True)
             with mock.patch.dict(os.environ, clear=True):
                 assert spend(app.FILE) == 2
 
-        def test_named_by_the_test(monkeypatch):
-            otel_budget.instrument(quotas=[otel_budget.Quota(max_cost=9)], store=f"sqlite:///{os.getcwd()}/direct.db")
+        def test_real_though_the_test_names_it():
+            otel_budget.instrument(quotas=[otel_budget.Quota(max_cost=9)], store="sqlite:///real-in-the-test.db")
             otel_budget.record(cost_usd=1)
-            assert spend("sqlite:///literal[1].db") == 1
-            subprocess.run([sys.executable, "-c", "import app; app.spend('sqlite:///literal[1].db')"], check=True)
-            assert spend("sqlite:///literal[1].db") == 3
-            url = f"sqlite:///{os.getcwd()}/variable.db"
-            spend(url)
-            assert {"direct.db", "literal[1].db", "variable.db"} <= set(os.listdir())
+            assert spend("redis+sentinel://127.0.0.1:40000,127.0.0.1:1/real") == 1
 
         def test_own(tmp_path, monkeypatch):
             with tempfile.TemporaryDirectory() as folder:

@@ -1,3 +1,4 @@
 import pytest
 
-pytest.register_assert_rewrite(*(f"tests.quotas.{name}_contract" for name in ("store", "quota", "outage", "workers")))
+CONTRACTS = "store", "quota", "billing", "migration", "outage", "workers"
+pytest.register_assert_rewrite(*(f"tests.quotas.{name}_contract" for name in CONTRACTS))

@@ -86,7 +86,7 @@ class OutageContract(QuotaFixtures):
                 app.chat()
             otel_budget.check()
             assert telemetry.total("otel_budget.store.errors") >= 20
-            assert len(state.quotas.store_client._backlog.owed) < 5
+            assert len(state.quotas.store_client._backlog.pending) < 5
         assert status_once_back() == (approx(provider.bill.usd), 0, 21)
 
     def test_a_dry_run_does_not_wait_for_it(self, enforce, app, hung):

@@ -192,7 +192,9 @@ print(sorted(type(error).__name__ for error in in_parallel(app.chat, 3)))
         status = quota_status(quota, span.get_span_context().trace_id)
         assert (status.turns, status.reserved) == (1, 0)
 
-    def test_a_killed_workers_hold_expires_and_is_charged(self, enforce, app, provider, monkeypatch):
+    def test_a_killed_workers_hold_expires_and_is_charged_as_a_dropped_call_is(
+        self, enforce, app, provider, monkeypatch
+    ):
         monkeypatch.setattr(StoreClient, "lease_seconds", 2)
         enforce(quota := Quota(max_cost=0.2))
         provider.script.append(slow_reply(30))
@@ -204,7 +206,8 @@ print(sorted(type(error).__name__ for error in in_parallel(app.chat, 3)))
         worker.join()
         app.chat()  # does not fit beside the hold, so it waits
         assert held > 0.16
-        assert (quota_status(quota).reserved, quota_status(quota).spent) == (0, approx(held + CALL_COST))
+        assert quota_status(quota).reserved == 0
+        assert 2 * CALL_COST < quota_status(quota).spent < 3 * CALL_COST
 
     def test_a_live_calls_hold_outlasts_its_lease_and_a_slow_callback(self, enforce, app, provider, monkeypatch):
         monkeypatch.setattr(StoreClient, "lease_seconds", 2.5)

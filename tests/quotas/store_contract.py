@@ -11,7 +11,7 @@ from contextlib import suppress
 import pytest
 
 from otel_budget._budgets.stores.location import open_store
-from otel_budget._budgets.stores.store import Account, Amount, Balance, Job, StoreFailure
+from otel_budget._budgets.stores.store import Account, Amount, Balance, Job, Renewal, StoreFailure
 
 USER = Account("day", "ann", 86400, max_cost=100)
 SERVICE = Account("month", "", 0, max_cost=1000)
@@ -64,12 +64,15 @@ class Model:
 
     def __init__(self):
         self.calls = {}  # hold: (state, accounts, amount)
+        self.expected = {}  # hold: what it is charged once it has expired
+        self.grants = {}  # (account, id): cost
+        self.cost_at_grant = {}
 
     def balance(self, account):
         def total(field, *states):
             return sum(
-                1 if field is None else amount[field]
-                for state, accounts, amount in self.calls.values()
+                1 if field is None else (self.expected[hold] if state == "expired" else amount)[field]
+                for hold, (state, accounts, amount) in self.calls.items()
                 if state in states and account in accounts
             )
 
@@ -82,28 +85,40 @@ class Model:
             total(1, *held),
             total(None, "busy"),
             total(2, *held),
+            total(None, *held),
+            sum(cost for (owner, _), cost in self.grants.items() if owner == account),
+            self.cost_at_grant.get(account, 0),
         )
 
-    def reserve(self, hold, accounts, amount):
+    def reserve(self, hold, accounts, amount, expected):
         if hold in self.calls:
             return self.calls[hold][0] != "settled"
         for account in accounts:
             now = self.balance(account)
-            used = (now.cost + now.held_cost, now.tokens + now.held_tokens, now.turns)
-            if any(limit is not None and a + b > limit for a, b, limit in zip(used, amount, account[4:], strict=True)):
+            used = (now.cost + now.held_cost - now.granted, now.tokens + now.held_tokens, now.turns)
+            if any(limit is not None and a + b > limit for a, b, limit in zip(used, amount, account[4:7], strict=True)):
                 return False
         self.calls[hold] = ("busy", set(accounts), amount)
+        self.expected[hold] = expected
         return True
+
+    def grant(self, grant_id, account, cost):
+        is_new = (account, grant_id) not in self.grants
+        if is_new:
+            self.grants[account, grant_id], self.cost_at_grant[account] = cost, self.balance(account).cost
+        return is_new, self.balance(account)
 
     def settle(self, hold, accounts, amount):
         if self.calls.get(hold, [None])[0] != "settled":
             self.calls[hold] = ("settled", set(accounts), amount)
 
-    def mark(self, hold, state):
+    def mark(self, hold, state, expected):
         if hold in self.calls and self.calls[hold][0] != "settled":
             self.calls[hold] = (state, *self.calls[hold][1:])
+            self.expected[hold] = expected._replace(turns=self.expected[hold].turns)
 
     def reset(self, account):
+        self.cost_at_grant[account] = 0
         for state, accounts, _ in self.calls.values():
             if state in ("settled", "expired"):
                 accounts.discard(account)
@@ -127,7 +142,7 @@ class StoreContract:
         return connect()
 
     def test_a_hold_becomes_its_real_amount(self, store, connect):
-        assert store.reserve("h", [USER], Amount(60, 7, 1), lease=LONG) == (True, [Balance(0, 0, 1, 60, 7, 1, 1)])
+        assert store.reserve("h", [USER], Amount(60, 7, 1), lease=LONG) == (True, [Balance(0, 0, 1, 60, 7, 1, 1, 1)])
         assert store.settle("h", [USER], Amount(25, 3, 1)) == [Balance(25, 3, 1)]
         store.close()
         assert connect().read([USER, SERVICE]) == [Balance(25, 3, 1), Balance()]
@@ -154,11 +169,14 @@ class StoreContract:
 
     def test_repeated_steps_count_once(self, store):
         for _ in range(2):
-            assert store.reserve("h", [USER], Amount(100, 0, 1), lease=LONG) == (True, [Balance(0, 0, 1, 100, 0, 1, 1)])
+            assert store.reserve("h", [USER], Amount(100, 0, 1), lease=LONG) == (
+                True,
+                [Balance(0, 0, 1, 100, 0, 1, 1, 1)],
+            )
         for _ in range(2):
             store.settle("h", [USER], Amount(10, 0, 1))
             store.settle("never reserved", [USER], Amount(5))
-            store.tidy()
+            store.clean_up()
         assert store.read([USER]) == [Balance(15, 0, 1)]
 
     def test_a_reserve_that_arrives_after_its_settle_holds_nothing(self, store):
@@ -172,7 +190,10 @@ class StoreContract:
     def test_an_account_named_twice_meets_both_limits_and_pays_once(self, store):
         twice = [USER._replace(max_cost=50), USER]
         assert not store.reserve("h", twice, Amount(51), lease=LONG)[0]
-        assert store.reserve("h", twice, Amount(50), lease=LONG) == (True, [Balance(held_cost=50, busy_holds=1)] * 2)
+        assert store.reserve("h", twice, Amount(50), lease=LONG) == (
+            True,
+            [Balance(held_cost=50, busy_holds=1, calls_in_flight=1)] * 2,
+        )
         assert store.settle("h", twice, Amount(20)) == [Balance(20)] * 2
 
     def test_an_expired_hold_is_charged_and_a_late_settle_corrects_it(self, store):
@@ -180,7 +201,7 @@ class StoreContract:
         time.sleep(0.1)
         assert store.read([USER]) == [Balance(60, 7, 1)]
         assert [balance for _, balance in store.balances()] == [Balance(60, 7, 1)] * 2
-        store.tidy()
+        store.clean_up()
         assert store.settle("h", [USER, SERVICE], Amount(25, 3, 1)) == [Balance(25, 3, 1)] * 2
 
     @pytest.mark.parametrize(
@@ -208,11 +229,11 @@ class StoreContract:
     def test_a_renewed_hold_lives_on(self, store):
         for hold in "abc":
             store.reserve(hold, [USER], Amount(10), lease=0.1)
-        store.renew({"a": False, "b": True, "unknown": False}, lease=LONG)
+        store.renew({"a": Renewal(), "b": Renewal(idle=True), "unknown": Renewal()}, lease=LONG)
         time.sleep(0.15)
-        assert store.read([USER]) == [Balance(10, held_cost=20, busy_holds=1)]
-        store.renew({"b": False, "c": False}, lease=LONG)
-        assert store.read([USER]) == [Balance(held_cost=30, busy_holds=3)]
+        assert store.read([USER]) == [Balance(10, held_cost=20, busy_holds=1, calls_in_flight=2)]
+        store.renew({"b": Renewal(), "c": Renewal()}, lease=LONG)
+        assert store.read([USER]) == [Balance(held_cost=30, busy_holds=3, calls_in_flight=3)]
 
     def test_money_stays_exact_past_what_a_double_holds(self, store):
         limit = 2**62 + 1
@@ -241,7 +262,7 @@ class StoreContract:
         other, trace = connect("billing"), Account("trace/all", "0af7", 0, max_cost=100)
         store.reserve("h", [USER, trace], Amount(60), lease=LONG)
         refusal = other.reserve("h", [USER, trace], Amount(60), lease=LONG)
-        assert refusal == (False, [Balance(), Balance(held_cost=60, busy_holds=1)])
+        assert refusal == (False, [Balance(), Balance(held_cost=60, busy_holds=1, calls_in_flight=1)])
         store.settle("h", [USER, trace], Amount(30))
         assert other.balances() == other.balances("trace/all") == [(trace, Balance(30))]
         assert other.reset("day") == 0
@@ -261,7 +282,7 @@ class StoreContract:
         assert store.reset("day") == 1100
         store.settle("b", [Account("old", str(n), 0, keep_until=1) for n in range(1100)], Amount(1))
         for _ in range(2):
-            store.tidy()
+            store.clean_up()
         assert dict(store.balances()) == dict.fromkeys(accounts, Balance())
 
     def test_reset_keeps_live_holds_and_other_keys(self, store):
@@ -269,7 +290,7 @@ class StoreContract:
         store.settle("spent", [USER, USER._replace(window=0), bob], Amount(10, 1, 1))
         store.reserve("live", [USER], Amount(20, 2, 1), lease=LONG)
         assert store.reset("day", "ann") == 2
-        assert store.read([USER, bob]) == [Balance(0, 0, 1, 20, 2, 1, 1), Balance(10, 1, 1)]
+        assert store.read([USER, bob]) == [Balance(0, 0, 1, 20, 2, 1, 1, 1), Balance(10, 1, 1)]
 
     def test_a_late_settle_does_not_refund_a_charge_that_was_reset(self, store):
         store.reserve("late", [USER, SERVICE], Amount(60), lease=0)
@@ -280,7 +301,7 @@ class StoreContract:
     def test_a_stalled_call_that_comes_back_after_a_reset_leaves_the_sums_right(self, store):
         store.reserve("stalled", [USER, SERVICE], Amount(60, 7, 1), lease=0)
         store.reset("day")
-        store.renew({"stalled": False}, lease=LONG)
+        store.renew({"stalled": Renewal()}, lease=LONG)
         assert store.settle("stalled", [USER, SERVICE], Amount(5, 2, 1)) == [Balance(5, 2, 1)] * 2
         assert not store.reserve("next", [USER], Amount(96), lease=LONG)[0]
 
@@ -288,15 +309,15 @@ class StoreContract:
         old, new = USER._replace(keep_until=1), USER._replace(window=172800, keep_until=2**40)
         store.reserve("h", [old], Amount(60), lease=LONG)
         store.settle("next day", [new], Amount(1))
-        store.tidy()
-        assert store.read([old, new]) == [Balance(held_cost=60, busy_holds=1), Balance(1)]
+        store.clean_up()
+        assert store.read([old, new]) == [Balance(held_cost=60, busy_holds=1, calls_in_flight=1), Balance(1)]
         assert store.settle("h", [old], Amount(25)) == [Balance(25)]
         assert store.read([new]) == [Balance(1)]
 
     def test_a_slow_call_does_not_shorten_an_accounts_life(self, store):
         store.settle("recent", [USER._replace(keep_until=2**40)], Amount(1))
         store.settle("slow", [USER._replace(keep_until=1)], Amount(1))
-        store.tidy()
+        store.clean_up()
         assert store.read([USER]) == [Balance(2)]
 
     @pytest.mark.parametrize("seed", range(6))
@@ -314,23 +335,27 @@ class StoreContract:
             store = stores[int(hold) // 3 % 2]  # as two processes would: each settles the holds that it makes
             accounts = accounts_of.setdefault(hold, rng.sample(pool, rng.randint(1, 3)))
             amount = Amount(rng.randrange(30) * unit, rng.randrange(30), rng.randrange(2))
+            half = Amount(amount.cost // 2, amount.tokens // 2, amount.turns)
             action = rng.choices(
-                ["reserve", "settle", "busy", "idle", "expired", "reset", "tidy"], [9, 7, 1, 2, 3, 2, 1]
+                ["reserve", "settle", "busy", "idle", "expired", "reset", "clean_up", "grant"], [9, 7, 1, 2, 3, 2, 1, 1]
             )[0]
             if action == "reserve":
-                expected = model.reserve(hold, accounts, amount), [model.balance(account) for account in accounts]
-                assert store.reserve(hold, accounts, amount, lease=LONG) == expected
+                answer = model.reserve(hold, accounts, amount, half), [model.balance(account) for account in accounts]
+                assert store.reserve(hold, accounts, amount, lease=LONG, expected=half) == answer
+            elif action == "grant":
+                grant = str(rng.randrange(8)), accounts[0], amount.cost
+                assert store.grant(*grant) == model.grant(*grant)
             elif action == "settle":
                 model.settle(hold, accounts, amount)
                 assert store.settle(hold, accounts, amount) == [model.balance(account) for account in accounts]
             elif action == "reset":
                 model.reset(accounts[0])
                 store.reset(accounts[0].quota, accounts[0].key)
-            elif action == "tidy":
-                store.tidy()
+            elif action == "clean_up":
+                store.clean_up()
             else:
-                model.mark(hold, action)
-                store.renew({hold: action == "idle"}, lease=0 if action == "expired" else LONG)
+                model.mark(hold, action, half)
+                store.renew({hold: Renewal(action == "idle", half)}, lease=0 if action == "expired" else LONG)
             if rng.random() < 0.3:  # not always, since reading notices expired holds
                 assert store.read(pool) == [model.balance(account) for account in pool]
 
@@ -341,14 +366,22 @@ class StoreContract:
         assert sent == 800
         assert store.read([USER, SERVICE]) == [Balance(8000, 800, 800)] * 2
 
+    def test_grants_that_race_count_once_for_each_id(self, connect):
+        def deliver(store):
+            return sum(patiently(store.grant, f"payment {n}", USER, 7)[0] for n in range(50))
+
+        with ThreadPoolExecutor(4) as pool:
+            assert sum(pool.map(deliver, [connect() for _ in range(4)])) == 50
+        assert connect().read([USER, USER._replace(key="bob")]) == [Balance(granted=350), Balance()]
+
     def test_a_killed_workers_hold_is_charged(self, store):
         def worker():
-            store.reserve("h", [USER], Amount(60, 7, 1), lease=0.05)
+            store.reserve("h", [USER], Amount(60, 7, 1), lease=0.05, expected=Amount(9, 2))
             os.kill(os.getpid(), signal.SIGKILL)
 
         assert in_child(worker)() == -signal.SIGKILL
         time.sleep(0.1)
-        assert store.read([USER]) == [Balance(60, 7, 1)]
+        assert store.read([USER]) == [Balance(9, 2, 1)]
 
     @pytest.mark.filterwarnings("ignore:.*multi-threaded:DeprecationWarning")
     def test_forking_while_another_thread_uses_the_store(self, store):

@@ -8,6 +8,7 @@ import pytest
 import otel_budget
 from otel_budget import ErrorAgent, ErrorMaxTurns, ErrorStore, Quota, quota_status
 from otel_budget._budgets.stores import sqlite_file
+from tests.quotas.billing_contract import BillingContract
 from tests.quotas.helpers import output_of, program, until_refused, user
 from tests.quotas.outage_contract import OutageContract
 from tests.quotas.quota_contract import Processes, QuotaContract, QuotaFixtures
@@ -19,7 +20,7 @@ def url(tmp_path):
     return f"sqlite:///{tmp_path}/quotas.db"
 
 
-class TestOnSqlite(QuotaContract, OutageContract, WorkersContract):
+class TestOnSqlite(QuotaContract, BillingContract, OutageContract, WorkersContract):
     @pytest.fixture
     def hung(self, tmp_path, monkeypatch):
         monkeypatch.setattr(sqlite_file, "_MAX_WAIT", 1.5)
@@ -88,10 +89,25 @@ class TestKeys(QuotaFixtures):
         until_refused(app.chat)
         assert quota_status(turns).turns == quota_status(cost).turns == 2
 
-    def test_a_plan_lookup_that_fails_leaves_the_usual_limit(self, enforce, app, guards_on, caplog):
-        enforce(Quota(per="user.id", max_turns=1, overrides=lambda key: 1 / 0))
-        assert until_refused(user("ann")(app.chat)).limit == 1
-        assert "overrides of quota 'user.id/forever'" in caplog.text
+    @pytest.mark.parametrize("policy", ["raise", "allow"])
+    @pytest.mark.parametrize(
+        ("lookup", "cause"), [(lambda: 1 / 0, ZeroDivisionError), (lambda: {"max_cost": -1}, ValueError)]
+    )
+    def test_a_plan_lookup_that_fails_refuses_the_call(self, enforce, app, provider, policy, lookup, cause):
+        lookups = [lookup]
+        enforce(quota := Quota(per="user.id", max_cost=1, overrides=lambda _: lookups[-1]()), on_store_error=policy)
+        for step in (app.chat, otel_budget.check, lambda: otel_budget.record(cost_usd=0.25)):
+            with pytest.raises(ErrorStore, match="overrides function failed") as caught, user("ann"):
+                step()
+            assert isinstance(caught.value.__cause__, cause)
+        lookups.append(dict)
+        assert (provider.requests, quota_status(quota, "ann").spent) == ([], 0.25)
+
+    def test_a_plan_lookup_that_fails_does_not_stop_a_dry_run(self, enforce, app):
+        enforce(Quota(per="user.id", max_cost=1, overrides=lambda key: 1 / 0, on_limit="warn"))
+        with user("ann") as run:
+            app.chat()
+        assert type(run.would_stop) is ErrorStore
 
     def test_status_and_reset_name_what_is_wrong(self, enforce):
         enforce(Quota(per="user.id", max_turns=1), Quota(max_turns=1, name="all"))
@@ -123,6 +139,13 @@ async def plan_of(key):
         ({"max_cost": float("nan")}, "max_cost must be"),
         ({"window": "daily"}, "window must be 'hour' or"),
         ({"timezone": "Tokyo"}, "timezone must be an IANA name"),
+        *[({"window": "month", "reset_day": day}, "reset_day must be") for day in (0, 32, -1, 1.5, True, "15")],
+        ({"window": "day", "reset_day": 15}, "reset_day needs window='month'"),
+        ({"window": "month", "overrides": {"ann": {"reset_day": 32}}}, r"reset_day in overrides\['ann'\] must be"),
+        ({"overrides": {"ann": {"reset_day": 3}}}, "needs window='month'"),
+        ({"overrides": {"ann": {"timezone": "Tokyo"}}}, "timezone in overrides"),
+        ({"on_limit": "ignore"}, "on_limit must be"),
+        ({"thresholds": [80]}, "thresholds must be"),
         ({"per": ""}, "per must be"),
         ({"overrides": {"ann": 5}}, r"overrides\['ann'\] must be a mapping"),
         ({"overrides": {"ann": {"max_costs": 5}}}, "Did you mean max_cost"),

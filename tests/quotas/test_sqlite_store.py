@@ -1,7 +1,7 @@
 import ctypes
 import os
+import shutil
 import sqlite3
-import struct
 import time
 import zlib
 from contextlib import closing
@@ -9,9 +9,9 @@ from contextlib import closing
 import pytest
 import time_machine
 
-from otel_budget._budgets.stores import sqlite_file, sqlite_steps
+from otel_budget._budgets.stores import sqlite_file, sqlite_transaction
 from otel_budget._budgets.stores.sqlite import SqliteStore
-from otel_budget._budgets.stores.store import Amount, Balance, StoreFailure, WouldBlock
+from otel_budget._budgets.stores.store import Amount, Balance, Renewal, StoreFailure, WouldBlock
 from tests.quotas.store_contract import LONG, SERVICE, USER, StoreContract, in_child
 
 
@@ -45,7 +45,7 @@ def test_a_step_that_must_not_wait_leaves_opening_and_locks_to_one_that_may(stor
     with pytest.raises(WouldBlock):
         store.reserve("h", [USER], Amount(1), lease=LONG, wait=False)
     assert not path.exists()
-    store.tidy()
+    store.read([])
     assert store.reserve("h", [USER], Amount(10), lease=LONG, wait=False)[0]
     with outsider(path) as database:
         database.execute("BEGIN IMMEDIATE")
@@ -55,7 +55,7 @@ def test_a_step_that_must_not_wait_leaves_opening_and_locks_to_one_that_may(stor
 
 
 def test_a_step_that_must_not_wait_leaves_a_full_log_to_one_that_may(path, store):
-    store.tidy()
+    store.read([])
     with pytest.raises(WouldBlock):
         for n in range(20_000):
             store.settle(str(n), [USER], Amount(1), wait=False)
@@ -64,7 +64,7 @@ def test_a_step_that_must_not_wait_leaves_a_full_log_to_one_that_may(path, store
 
 
 def test_a_process_killed_in_a_checkpoint_holds_up_the_others_only_briefly(store, path):
-    store.tidy()
+    store.read([])
     with time_machine.travel(time.time(), tick=False) as clock, outsider(path) as database:
         database.execute("UPDATE meta SET paused_at = ?", (time.time(),))
         with pytest.raises(WouldBlock):
@@ -73,7 +73,7 @@ def test_a_process_killed_in_a_checkpoint_holds_up_the_others_only_briefly(store
         assert store.settle("h", [USER], Amount(1), wait=False) == [Balance(1)]
 
 
-def test_the_log_stays_bounded_under_eight_writers_that_never_tidy(store, path):
+def test_the_log_stays_bounded_under_eight_writers_that_never_clean_up(store, path):
     def write():
         for n in range(2500):
             store.settle(f"{os.getpid()}-{n}", [SERVICE], Amount(1))
@@ -87,7 +87,7 @@ def test_the_log_stays_bounded_under_eight_writers_that_never_tidy(store, path):
 def test_a_call_writes_as_few_pages_among_many_accounts_as_among_few(store, path):
     def pages_written(accounts):
         store.settle(f"open {len(accounts)}", accounts, Amount(1))
-        store.tidy()
+        store.clean_up()
         for account in accounts:
             hold = f"{len(accounts)} {account.key}"
             store.reserve(hold, [account], Amount(10**9, 10**5, 1), lease=LONG)
@@ -123,13 +123,13 @@ def test_a_long_reader_does_not_stop_writes(store, path):
         backup.execute("BEGIN")
         backup.execute("SELECT * FROM accounts").fetchall()
         store.settle("b", [USER], Amount(1))
-        store.tidy()
+        store.clean_up()
         assert store.settle("c", [USER], Amount(1), wait=False) == [Balance(3)]
 
 
 def test_a_lock_that_is_never_released_is_a_failure(store, path, monkeypatch):
     monkeypatch.setattr(sqlite_file, "_MAX_WAIT", 0.05)
-    store.tidy()
+    store.read([])
     with outsider(path) as database, pytest.raises(StoreFailure, match="stayed locked"):
         database.execute("BEGIN IMMEDIATE")
         store.settle("h", [USER], Amount(1))
@@ -161,9 +161,9 @@ def test_a_child_keeps_its_spending_when_the_parent_closes(store, path, fork):
 
 def newer(path):
     with closing(SqliteStore(path, "shop")) as store:
-        store.tidy()
+        store.read([])
     with outsider(path) as database:
-        database.execute("UPDATE meta SET version = 2")
+        database.execute("UPDATE meta SET version = 3")
 
 
 def foreign(path):
@@ -178,7 +178,7 @@ def damaged(path):
 
 def read_only(path):
     with closing(SqliteStore(path, "shop")) as store:
-        store.tidy()
+        store.read([])
     with path.open("r+b") as file:  # SQLite's own mark, since permissions do not bind root
         file.seek(18)
         file.write(b"\3")
@@ -187,7 +187,7 @@ def read_only(path):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (newer, "has format 2.*Upgrade"),
+        (newer, "has format 3.*Upgrade"),
         (foreign, "another program's database"),
         (damaged, "malformed"),
         (read_only, "readonly"),
@@ -197,7 +197,7 @@ def read_only(path):
 def test_an_unusable_file_is_named_and_left_alone(store, path, make, message):
     make(path)
     before = path.read_bytes()
-    for step in (lambda: store.reserve("h", [USER], Amount(1), lease=LONG), store.tidy, store.balances):
+    for step in (lambda: store.reserve("h", [USER], Amount(1), lease=LONG), store.clean_up, store.balances):
         with pytest.raises(StoreFailure, match=message) as caught:
             step()
         assert str(path) in str(caught.value)
@@ -205,9 +205,9 @@ def test_an_unusable_file_is_named_and_left_alone(store, path, make, message):
 
 
 def test_an_upgrade_by_another_process_is_noticed(store, path):
-    store.tidy()
+    store.read([])
     newer(path)
-    with pytest.raises(StoreFailure, match="has format 2"):
+    with pytest.raises(StoreFailure, match="has format 3"):
         store.settle("h", [USER], Amount(1))
 
 
@@ -221,40 +221,67 @@ def test_a_folder_that_cannot_be_made_fails_until_it_can(path):
 
 
 def test_old_records_go_but_the_latest_settles_outlast_an_outage(store, path, monkeypatch):
-    monkeypatch.setattr(sqlite_steps, "SETTLED_COUNT", 10)
+    monkeypatch.setattr(sqlite_transaction, "SETTLED_COUNT", 10)
     store.reserve("killed", [SERVICE], Amount(1), lease=0)
     for n in range(1200):
         store.settle(str(n), [USER], Amount(1))
-    store.tidy()
+    store.clean_up()
     assert (count(path, "settled"), count(path, "holds")) == (1200, 1)
     with time_machine.travel(time.time() + 32 * 86400):
-        store.tidy()
+        store.clean_up()
         assert (count(path, "settled"), count(path, "holds")) == (10, 0)
         assert store.settle("1199", [USER, SERVICE], Amount(1)) == [Balance(1200), Balance(1)]
 
 
-def test_a_program_that_never_tidies_still_forgets_old_windows(store):
+def test_a_program_that_never_cleans_up_still_forgets_old_windows(store):
     store.settle("h", [USER._replace(keep_until=1)], Amount(1))
     store.close()
     assert store.balances() == []
 
 
-def test_format_1_stays_readable(store, path):
-    with outsider(path) as database:
-        database.executescript(
-            """
-            PRAGMA application_id = 1330922065;
-            CREATE TABLE meta (version, paused_at, opened_at);
-            CREATE TABLE accounts (name UNIQUE, keep_until, sums);
-            CREATE TABLE holds (name PRIMARY KEY, state, deadline, cost, tokens, turns, accounts);
-            CREATE TABLE settled (number INTEGER PRIMARY KEY, name UNIQUE, at);
-            INSERT INTO meta VALUES (1, 0, 0);
-            INSERT INTO holds VALUES ('shop\th\t', 'busy', 5, 60, 7, 1, 'shop\tday\tann\t86400\t');
-            INSERT INTO settled VALUES (1, 'shop\tdone\t', 5);
-            """
-        )
-        sums = struct.pack("<qqqqqqiidqqqq", 10, 2, 1, 60, 7, 1, 1, 1, 5, 2**53, 100, -1, -1)
-        database.execute("INSERT INTO accounts VALUES (?, ?, ?)", ("shop\tday\tann\t86400\t", 2**53, sums))
-    store.settle("done", [USER], Amount(10, 2, 1))
-    store.settle("h", [USER], Amount(5, 1, 1))
-    assert store.balances() == [(USER, Balance(15, 3, 2))]
+def test_a_deleted_file_is_given_up_for_the_one_that_others_see(store, path, caplog):
+    store.settle("before", [USER], Amount(50))
+    store.reserve("in flight", [USER], Amount(10), lease=LONG)
+    shutil.rmtree(path.parent)
+    with closing(SqliteStore(path, "shop")) as other:
+        other.settle("other", [USER], Amount(90))
+        time.sleep(0.06)
+        assert store.settle("in flight", [USER], Amount(5)) == [Balance(95)]
+        assert not store.reserve("next", [USER], Amount(10), lease=LONG)[0]
+        assert other.read([USER]) == [Balance(95)]
+    assert caplog.text.count(f"{path} was deleted") == 1
+
+
+def test_processes_meet_again_when_only_the_main_file_is_deleted(store, path):
+    to_parent, to_child = os.pipe(), os.pipe()
+
+    def holds_the_old_file_open():
+        for n in range(20):
+            store.settle(f"before {n}", [USER], Amount(1))
+        os.write(to_parent[1], b".")
+        os.read(to_child[0], 1)
+        store.settle("old process", [USER], Amount(2))
+
+    wait = in_child(holds_the_old_file_open)
+    os.read(to_parent[0], 1)
+    path.unlink()
+    try:
+        assert store.settle("new process", [USER], Amount(40)) == [Balance(40)]
+        time.sleep(0.06)
+    finally:
+        os.write(to_child[1], b".")
+    assert wait() == 0
+    assert store.read([USER]) == [Balance(42)]
+    for end in (*to_parent, *to_child):
+        os.close(end)
+
+
+def test_only_new_work_brings_a_deleted_folder_back(store, path):
+    store.reserve("h", [USER], Amount(10), lease=LONG)
+    shutil.rmtree(path.parent)
+    time.sleep(0.06)
+    store.renew({"h": Renewal()}, lease=LONG)
+    store.settle("h", [USER], Amount(5))
+    store.clean_up()
+    assert not path.parent.exists()
+    assert store.reserve("next", [USER], Amount(100), lease=LONG)[0] and path.exists()

@@ -44,7 +44,7 @@ def test_any_service_name_gets_its_own_file_in_the_state_folder():
 def test_a_relative_path_is_fixed_at_once(tmp_path, monkeypatch):
     store = open_store("sqlite:///data/my quotas.db", "shop")
     monkeypatch.chdir(tmp_path.parent)
-    store.tidy()
+    store.read([])
     store.close()
     assert (tmp_path / "data/my quotas.db").exists()
 
@@ -55,7 +55,13 @@ def test_ways_to_name_one_file(url, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "url", ["redis://127.0.0.1", "rediss://u:p%2F@[::1]:6380/2?ssl_ca_certs=ca.pem", "rediss+cluster://127.0.0.1/0"]
+    "url",
+    [
+        "redis://127.0.0.1",
+        "rediss://u:p%2F@[::1]:6380/2?ssl_ca_certs=ca.pem",
+        "rediss+cluster://127.0.0.1/0",
+        "redis+sentinel://:pw@127.0.0.1,[::1]:26380/main/2?sentinel_password=a%26b",
+    ],
 )
 def test_redis_urls_are_accepted(url):
     assert check_store_url(url) == url
@@ -83,6 +89,10 @@ def test_redis_urls_are_accepted(url):
         ("redis://:hunter2@127.0.0.1:99999", "must look like"),
         ("redis://:hunter2@127.0.0.1/quotas", "must look like"),
         ("redis+cluster://:hunter2@127.0.0.1/10", "database 0"),
+        ("redis+sentinel://:hunter2@127.0.0.1", "primary name"),
+        ("redis+sentinel://:hunter2@127.0.0.1,/main", "primary name"),
+        ("redis+sentinel://127.0.0.1/main?sentinel_pasword=hunter2", "option"),
+        ("redis://:hunter2@127.0.0.1,127.0.0.1", "must look like"),
         ("redis://127.0.0.1?pasword=hunter2", "option"),
         ("redis://127.0.0.1?socket_timeout=hunter2", "option"),
     ],

@@ -1,4 +1,5 @@
 import random
+from calendar import monthrange
 from datetime import UTC, datetime
 from zoneinfo import ZoneInfo
 
@@ -57,6 +58,18 @@ def test_windows_meet_without_gaps(window):
         assert start <= now < end
         assert window_bounds(window, zone, start) == window_bounds(window, zone, end - 1) == (start, end)
         assert window_bounds(window, zone, end)[0] == end
+
+
+@pytest.mark.parametrize("reset_day", [1, 2, 15, 28, 29, 30, 31])
+def test_a_month_begins_on_its_reset_day_or_on_its_last(reset_day):
+    zone, start = ZoneInfo("Europe/Berlin"), None
+    for now in range(utc("2027-01-01"), utc("2029-01-01"), 86_400):
+        bounds = window_bounds("month", zone, now, reset_day)
+        assert bounds[0] <= now < bounds[1]
+        if start != bounds[0]:
+            start, (first, following) = bounds[0], (datetime.fromtimestamp(edge, zone) for edge in bounds)
+            assert (first.day, first.hour) == (min(reset_day, monthrange(first.year, first.month)[1]), 0)
+            assert following.month == first.month % 12 + 1
 
 
 def test_an_unknown_window_is_named():

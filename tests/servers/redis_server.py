@@ -22,7 +22,7 @@ def free_ports(count):
 class RedisServer:
     """Use as a context manager. With `persistent`, every write is on disk before its reply."""
 
-    def __init__(self, folder, *, persistent=False, cluster=False):
+    def __init__(self, folder, *, persistent=False, cluster=False, options=()):
         program = shutil.which("valkey-server") or shutil.which("redis-server")
         if program is None:
             raise RuntimeError("No valkey-server or redis-server on PATH. Run .ci/install-valkey DIR and add DIR/bin.")
@@ -33,6 +33,7 @@ class RedisServer:
         self.client = redis.Redis("127.0.0.1", self.port, decode_responses=True, retry=Retry(NoBackoff(), 0))
         self._process = None
         self._command = [program, "--bind", "127.0.0.1", "--port", str(self.port), "--save", "", "--logfile", "log"]
+        self._command += options
         if persistent:
             self._command += ["--appendonly", "yes", "--appendfsync", "always"]
         if cluster:
@@ -76,12 +77,28 @@ class RedisServer:
             self._process.send_signal(signal.SIGCONT)
 
 
+class Sentinel(RedisServer):
+    """Watches `primary` under the name "quotas", and decides on a failover alone."""
+
+    def __init__(self, folder, primary, password):
+        super().__init__(folder)
+        self.client = redis.Redis("127.0.0.1", self.port, password=password, retry=Retry(NoBackoff(), 0))
+        settings = [
+            f"bind 127.0.0.1\nport {self.port}\nlogfile log\nrequirepass {password}",
+            f"sentinel monitor quotas 127.0.0.1 {primary.port} 1",
+            "sentinel down-after-milliseconds quotas 1000",
+            "sentinel failover-timeout quotas 3000",
+        ]
+        (self.folder / "sentinel.conf").write_text("\n".join(settings))
+        self._command = [self._command[0], "sentinel.conf", "--sentinel"]
+
+
 class Relay:
-    """Stands before the server and logs its replies. Of those that contain `loses`, it drops the next `to_lose`."""
+    """Stands before `server` and logs its replies. Of those that contain `loses`, it drops the next `to_lose`."""
 
     def __init__(self, server):
         self.log, self.loses, self.to_lose = [], b"settled", 0
-        self._server = server
+        self.server = server
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.url = f"redis://127.0.0.1:{self._listener.getsockname()[1]}"
         threading.Thread(target=self._serve, daemon=True).start()
@@ -92,7 +109,7 @@ class Relay:
                 threading.Thread(target=self._pass_replies, args=self._listener.accept()[:1], daemon=True).start()
 
     def _pass_replies(self, near):
-        with contextlib.suppress(OSError), near, socket.create_connection(("127.0.0.1", self._server.port)) as far:
+        with contextlib.suppress(OSError), near, socket.create_connection(("127.0.0.1", self.server.port)) as far:
             threading.Thread(target=self._pass_requests, args=(near, far), daemon=True).start()
             while reply := far.recv(65536):
                 self.log.append(reply)

@@ -5,6 +5,7 @@ import pytest
 
 import otel_budget
 from otel_budget import ErrorStore, quota_status
+from tests.quotas.billing_contract import BillingContract
 from tests.quotas.helpers import output_of, program
 from tests.quotas.outage_contract import QUOTA, OutageContract, status_once_back
 from tests.quotas.quota_contract import QuotaContract, QuotaFixtures
@@ -25,7 +26,7 @@ def url(server):
     return server.url
 
 
-class TestOnRedis(QuotaContract, OutageContract, WorkersContract):
+class TestOnRedis(QuotaContract, BillingContract, OutageContract, WorkersContract):
     @pytest.fixture
     def hung(self, server):
         return server.hung
@@ -74,7 +75,7 @@ class TestThroughARelay(QuotaFixtures):
 
     def test_a_reserve_whose_reply_is_lost_is_taken_back(self, enforce, app, provider, relay):
         enforce(QUOTA)
-        relay.loses, relay.to_lose = b"granted", 2
+        relay.loses, relay.to_lose = b"held", 2
         with pytest.raises(ErrorStore):
             app.chat()
         assert status_once_back() == (0, 0, 0)
@@ -87,7 +88,7 @@ class TestThroughARelay(QuotaFixtures):
         relay.log.clear()
         asyncio.run(app.achat()) if is_async else app.chat()
         otel_budget.flush()
-        assert [word for reply in relay.log for word in (b"granted", b"refused", b"settled") if word in reply] == [
-            b"granted",
+        assert [word for reply in relay.log for word in (b"held", b"refused", b"settled") if word in reply] == [
+            b"held",
             b"settled",
         ]

@@ -8,7 +8,7 @@ from redis.crc import key_slot
 
 from otel_budget._budgets.stores import redis as redis_store
 from otel_budget._budgets.stores.redis import RedisStore
-from otel_budget._budgets.stores.store import Amount, Balance, StoreFailure, WouldBlock
+from otel_budget._budgets.stores.store import Amount, Balance, Renewal, StoreFailure, WouldBlock
 from tests.quotas.helpers import wait_for
 from tests.quotas.store_contract import LONG, SERVICE, USER, StoreContract
 from tests.servers.redis_server import RedisServer, Relay
@@ -72,10 +72,10 @@ def relay(server):
 
 def test_each_step_is_one_round_trip(relay):
     store = RedisStore(relay.url, "shop")
-    store.tidy()
+    store.clean_up()
     relay.log.clear()
     store.reserve("h", [USER, SERVICE], Amount(10), lease=LONG)
-    store.renew({"h": False}, lease=LONG)
+    store.renew({"h": Renewal()}, lease=LONG)
     store.settle("h", [USER, SERVICE], Amount(5))
     store.read([USER, SERVICE])
     store.balances("day")
@@ -117,11 +117,11 @@ def test_a_server_that_is_down_fails_every_step_without_showing_the_password(ser
     for step in (
         lambda: store.reserve("h", [USER], Amount(1), lease=LONG),
         lambda: store.settle("h", [USER], Amount(1)),
-        lambda: store.renew({"h": False}, lease=LONG),
+        lambda: store.renew({"h": Renewal()}, lease=LONG),
         lambda: store.read([USER]),
         lambda: store.reset("day"),
         store.balances,
-        store.tidy,
+        store.clean_up,
     ):
         with pytest.raises(StoreFailure, match=f"127.0.0.1:{server.port}") as caught:
             step()
@@ -138,7 +138,7 @@ def test_a_password_and_database_are_used(server):
 
 
 def test_a_reserve_sent_to_a_hung_server_can_be_taken_back(store, server):
-    store.tidy()
+    store.clean_up()
     with server.hung(), pytest.raises(StoreFailure, match="Timeout"):
         store.reserve("h", [USER], Amount(10, 1, 1), lease=LONG)
     store.settle("h", [USER], Amount())
@@ -146,7 +146,7 @@ def test_a_reserve_sent_to_a_hung_server_can_be_taken_back(store, server):
 
 
 def test_more_than_a_hundred_threads_can_wait_at_once(store, server):
-    store.tidy()
+    store.clean_up()
     with ThreadPoolExecutor(120) as pool:
         with server.hung():
             steps = [pool.submit(store.settle, str(n), [SERVICE], Amount(1)) for n in range(120)]
@@ -159,20 +159,20 @@ def test_a_full_server_refuses_a_step_whole(store, server):
     server.client.config_set("maxmemory", 1)
     with pytest.raises(StoreFailure, match="memory"):
         store.reserve("b", [USER], Amount(10), lease=LONG)
-    assert store.read([USER]) == [Balance(held_cost=10, busy_holds=1)]
+    assert store.read([USER]) == [Balance(held_cost=10, busy_holds=1, calls_in_flight=1)]
 
 
 def test_leases_ignore_the_clients_clock(store):
     with time_machine.travel(0):
         store.reserve("h", [USER], Amount(10), lease=LONG)
     with time_machine.travel(2**32):
-        assert store.read([USER]) == [Balance(held_cost=10, busy_holds=1)]
+        assert store.read([USER]) == [Balance(held_cost=10, busy_holds=1, calls_in_flight=1)]
 
 
 @pytest.mark.parametrize(
     ("command", "message"),
     [
-        (("SET", "{otel_budget}:format", "otel-budget 2"), "has format 2.*Upgrade"),
+        (("SET", "{otel_budget}:format", "otel-budget 3"), "has format 3.*Upgrade"),
         (("SET", "{otel_budget}:format", "mine"), "not a whole quota store"),
         (("LPUSH", "{otel_budget}:format", "mine"), "not a whole quota store"),
         (("HSET", "{otel_budget}:accounts", "mine", "1"), "not a whole quota store"),
@@ -181,7 +181,7 @@ def test_leases_ignore_the_clients_clock(store):
 def test_another_format_is_left_alone(store, server, command, message):
     server.client.execute_command(*command)
     changes = server.client.info("persistence")["rdb_changes_since_last_save"]
-    for step in (lambda: store.settle("h", [USER], Amount(1)), store.tidy):
+    for step in (lambda: store.settle("h", [USER], Amount(1)), store.clean_up):
         with pytest.raises(StoreFailure, match=message):
             step()
     assert server.client.info("persistence")["rdb_changes_since_last_save"] == changes
@@ -192,22 +192,10 @@ def test_old_records_go_but_the_latest_settles_stay(store, server, monkeypatch):
     for n in range(30):
         store.settle(f"{n:02}", [USER._replace(keep_until=1)], Amount(1))
     monkeypatch.setattr(redis_store, "_RETENTION", "600 600 10")
-    store.tidy()
+    store.clean_up()
     assert server.client.zcard("{otel_budget}:settled") == 30
     assert server.client.hlen("{otel_budget}:holds") == 1
     monkeypatch.setattr(redis_store, "_RETENTION", "0 0 10")
-    store.tidy()
+    store.clean_up()
     assert sorted(server.client.keys()) == ["{otel_budget}:format", "{otel_budget}:settled"]
     assert server.client.zrange("{otel_budget}:settled", 0, -1) == [f"shop\t{n}\t" for n in range(20, 30)]
-
-
-def test_format_1_stays_readable(store, server):
-    name = "shop\tday\tann\t86400\t"
-    server.client.set("{otel_budget}:format", "otel-budget 1")
-    server.client.hset("{otel_budget}:accounts", name, f"10 2 1 60 7 1 1 1 {2**53} 100 - -")
-    server.client.hset("{otel_budget}:holds", "shop\th\t", f"60\n7\n1\nbusy\n{name}")
-    for key, entry in {"names": {name: 0}, "leases": {"shop\th\t": 5}, "settled": {"shop\tdone\t": 5}}.items():
-        server.client.zadd("{otel_budget}:" + key, entry)
-    store.settle("done", [USER], Amount(10, 2, 1))
-    store.settle("h", [USER], Amount(5, 1, 1))
-    assert store.balances() == [(USER, Balance(15, 3, 2))]

@@ -1,4 +1,4 @@
-"""A quota made ready for use, and one of its accounts as a budget."""
+"""A quota that is in force, and one of its accounts as a budget."""
 
 from __future__ import annotations
 
@@ -8,108 +8,209 @@ from collections import deque
 from collections.abc import Mapping
 from dataclasses import replace
 from datetime import UTC, datetime
+from functools import lru_cache
 from typing import Any
 
 from otel_budget._budgets.budget import Budget
 from otel_budget._budgets.hold import Hold
 from otel_budget._budgets.ledger import LOCK, note_answer
-from otel_budget._budgets.quotas.windows import window_bounds
+from otel_budget._budgets.quotas.windows import Calendar
 from otel_budget._budgets.stores.client import Lease, StoreClient
+from otel_budget._budgets.stores.names import DAY, kept_until
 from otel_budget._budgets.stores.store import Account, Balance
 from otel_budget._budgets.wait_queue import WaitQueue
 from otel_budget._config.limits import Limits
 from otel_budget._config.quota import Quota
-from otel_budget._util.faults import guard
+from otel_budget._config.values import SettingError, wrong
+from otel_budget._errors import ErrorStore
 from otel_budget._util.recent import Recent
 
-_DAY = 86_400
-KEPT_AFTER_WINDOW = 2 * _DAY  # so that a call that began in it can still settle
 _TRACE_KEPT_DAYS = 8  # counted from midnight, so seven at least
+_MOST_PLANS = 2_048  # different limits, or calendars, that are kept ready for one quota
+_EMPTY = Balance()
 
 
 class ActiveQuota:
-    has_waited = False
+    """A `Quota` with its name in the store. It works out which account a call counts against, and with what limits."""
 
-    def __init__(self, quota: Quota, name: str, policy: Limits, store_client: StoreClient) -> None:
-        self.quota, self.name, self.store_client = quota, name, store_client
-        self.limits = policy.for_child(**quota.ceilings())
+    has_waiters = False  # until a call has had to wait, no settle needs to look for one
+
+    def __init__(self, definition: Quota, name: str, policy: Limits, store_client: StoreClient) -> None:
+        self.definition, self.name, self.store_client = definition, name, store_client
+        self.limits = policy.for_child(**definition.ceilings(), **definition.policy())
         self.fullest: tuple[float, Account] | None = None  # of the accounts that this process has charged
-        self.answers: Recent[tuple[str, int], dict[str, deque[int]]] = Recent(2_000)
-        self._zone = quota.zone()
-        self._window: tuple[int, int, datetime | None] = 0, 0, None
+        self.answers: Recent[tuple[str, int], dict[str, deque[int]]] = Recent(2_000)  # their lengths, by key and window
+        self._refused: Recent[object, None] = Recent(2_000)
+        self.limits_with = lru_cache(_MOST_PLANS)(self._limits_with)
+        self._calendar_with = lru_cache(_MOST_PLANS)(Calendar)
+        self._calendar = Calendar(definition.window, definition.zone(), definition.reset_day)
 
     def key(self, attributes: Mapping[str, Any], trace_id: int) -> str | None:
-        per = self.quota.per
+        """The key of a call, or None if it lacks the attribute. A quota for the whole service has the empty key."""
+        per = self.definition.per
         if per is None:
             return ""
         value = (f"{trace_id:032x}" if trace_id else None) if per == "trace" else attributes.get(per)
         return None if value is None or value == "" else str(value)
 
-    def budget(self, key: str) -> QuotaBudget:
-        """The key's account in the current window, with nothing in it until the store is asked."""
-        quota, limits, now = self.quota, self.limits, time.time()
-        if quota.overrides:
-            with guard(f"asking for the overrides of quota {self.name!r}, so its usual limits apply"):
-                if ceilings := quota.override(key):
-                    limits = replace(limits, **ceilings)
-        start, end, resets_at = self._window
-        if quota.window is None:
-            keep_until = (int(now) // _DAY + _TRACE_KEPT_DAYS) * _DAY if quota.per == "trace" else None
-        else:
-            if not start <= now < end:
-                start, end = window_bounds(quota.window, self._zone, now)
-                resets_at = datetime.fromtimestamp(end, UTC)
-                self._window = start, end, resets_at
-            keep_until = end + KEPT_AFTER_WINDOW
-        account = Account(self.name, key, start, keep_until, limits.max_cost, limits.max_total_tokens, limits.max_turns)
-        return QuotaBudget(self, account, limits, resets_at)
+    def stored_key(self, key: object) -> str:
+        """A key that a user names, as the store has it. A trace is named by its id, as a number or in hex."""
+        per = self.definition.per
+        if per is None:
+            if key is not None:
+                raise SettingError(f"key: quota {self.name!r} has no keys")
+            return ""
+        if key is None or key == "":
+            raise SettingError(f"key: quota {self.name!r} is kept for each {per!r}, so name one")
+        if isinstance(key, Mapping):  # as text it would be a key that has spent nothing
+            raise wrong("key", f"the value of {per!r}, such as 'ann'", key)
+        if per == "trace":
+            return f"{key:032x}" if isinstance(key, int) else str(key).lower()
+        return str(key)
+
+    def budget(self, key: str, at: int | None = None) -> QuotaBudget:
+        """The key's account now, or at that time, shown as empty. Raises `ErrorStore` if `overrides` fails."""
+        limits, calendar = self.limits, self._calendar
+        if self.definition.overrides and (own := self._overrides(key)):
+            zone, reset_day = own.get("timezone", None), own.get("reset_day", None)
+            calendar = self._calendar_with(calendar.window, zone or calendar.zone, reset_day or calendar.reset_day)
+            limits = self.limits_with(
+                own.get("max_cost", limits.max_cost),
+                own.get("max_total_tokens", limits.max_total_tokens),
+                own.get("max_turns", limits.max_turns),
+            )
+        return QuotaBudget(self, self.name, self._account(key, limits, calendar, at), limits)
+
+    def budget_without_overrides(self, key: str) -> QuotaBudget:
+        """For charging what has been spent when the key's own limits are not known. It announces no thresholds."""
+        limits = replace(self.limits, thresholds=())
+        return QuotaBudget(self, self.name, self._account(key, limits, self._calendar), limits)
+
+    def account_for_grant(self, key: str) -> Account:
+        """The key's current account. One whose plan lifts the cost limit can have grants, for when its plan changes."""
+        if self.limits.max_cost is None and not self.definition.overrides:
+            raise SettingError(f"quota {self.name!r} has no max_cost to add to")
+        return self.budget(key).account
+
+    def is_first_refusal(self, budget: QuotaBudget) -> bool:
+        """Whether this process has not yet refused a call of this key, in this window and under these limits."""
+        which = budget.account[1:7], budget.balance.granted
+        with LOCK:
+            first = which not in self._refused
+            self._refused.put(which, None)
+        return first
+
+    def _overrides(self, key: str) -> dict[str, Any]:
+        try:
+            return self.definition.override(key)
+        except Exception as error:
+            message = (
+                f"The limits of quota {self.name!r} for {key!r} are not known,"
+                f" because its overrides function failed with {type(error).__name__}."
+            )
+            raise ErrorStore(message, budget="quota", quota=self.name, key=key or None) from error
+
+    def _limits_with(self, cost: int | None, tokens: int | None, turns: int | None) -> Limits:
+        return replace(self.limits, max_cost=cost, max_total_tokens=tokens, max_turns=turns)
+
+    def _account(self, key: str, limits: Limits, calendar: Calendar, at: int | None = None) -> Account:
+        now = at or int(time.time())
+        start, end, next_end = calendar.window_at(now)
+        keep_until = None
+        if end:
+            keep_until = kept_until(start, end)
+        elif self.definition.per == "trace":
+            keep_until = (now // DAY + _TRACE_KEPT_DAYS) * DAY
+        cost, tokens, turns = limits.max_cost, limits.max_total_tokens, limits.max_turns
+        return Account(self.name, key, start, keep_until, cost, tokens, turns, end, next_end, now)
+
+
+def _fraction(used: int, limit: int) -> float:
+    return used / limit if limit else 1.0
+
+
+@lru_cache(256)
+def utc_time(seconds: int) -> datetime | None:
+    """The start or end of a window, where 0 means that there is none."""
+    return datetime.fromtimestamp(seconds, UTC) if seconds else None
 
 
 class QuotaBudget(Budget):
-    """An account as the store last reported it. Tokens are not kept by side, so they all show as input."""
+    """One account of a quota, as the store reported it at one moment. New sums make a new budget.
 
-    busy_holds = 0
-    loop: asyncio.AbstractEventLoop | None = None  # where the call was settled
+    A store keeps one sum of tokens, so they all show as input.
+    """
 
-    def __init__(self, rule: ActiveQuota, account: Account, limits: Limits, resets_at: datetime | None) -> None:
-        Budget.__init__(self, "quota", account.quota, limits)
-        self.rule, self.account, self.quota_key, self.resets_at = rule, account, account.key or None, resets_at
-        if rule.has_waited:
-            self.queue = rule.store_client.lines.get(account[:3])
-        if rule.answers:
-            self.answers = rule.answers.get(account[1:3])
+    balance = _EMPTY
+    calls_in_flight = 0  # the open holds of all processes, without those of jobs or of the call that asked
+    loop: asyncio.AbstractEventLoop | None = None  # where its call was settled
 
-    def show(self, balance: Balance, without: Hold | None = None) -> None:
-        self.cost, self.input_tokens, self.turns, self.held_cost, self.held_tokens, self.busy_holds, _ = balance
-        if without is not None:
-            self.turns -= without.turns
-            self.held_cost -= without.cost
-            self.held_tokens -= without.tokens
-            self.busy_holds -= 1
+    def __init__(
+        self,
+        quota: ActiveQuota,
+        name: str | None,
+        account: Account,
+        limits: Limits,
+        balance: Balance = _EMPTY,
+        loop: asyncio.AbstractEventLoop | None = None,
+    ) -> None:
+        Budget.__init__(self, "quota", name, limits)
+        self.quota, self.account, self.quota_key = quota, account, account.key or None
+        self.resets_at = utc_time(balance.resets_at or account.ends_at)
+        if balance is not _EMPTY:
+            self.balance, self.loop, self.calls_in_flight = balance, loop, balance.calls_in_flight
+            self.cost, self.input_tokens, self.turns, self.held_cost, self.held_tokens = balance[:5]
+        if quota.has_waiters:
+            self.queue = quota.store_client.wait_queues.get(account[:3])
+        if quota.answers:
+            self.answers = quota.answers.get(account[1:3])
 
-    def show_settled(self, balance: Balance, loop: asyncio.AbstractEventLoop | None) -> None:
-        """Without the turns of calls in flight, so that each settle moves every sum by its own amount."""
-        self.show(balance)
-        self.turns, self.loop = self.turns - balance.held_turns, loop
-        used, fullest = self.utilization() or 0.0, self.rule.fullest
-        if fullest is None or used >= fullest[0] or fullest[1].window < self.account.window:
-            self.rule.fullest = used, self.account
+    @property
+    def window_start(self) -> int:
+        return self.balance.starts_at or self.account.window
+
+    def with_balance(self, balance: Balance, loop: asyncio.AbstractEventLoop | None = None) -> QuotaBudget:
+        """The same account with these sums, and with their grants added to its cost limit."""
+        account, limits = self.account, self.limits
+        if account.max_cost is not None and limits.max_cost != (most := account.max_cost + balance.granted):
+            limits = self.quota.limits_with(most, account.max_tokens, account.max_turns)
+        return QuotaBudget(self.quota, self.name, account, limits, balance, loop)
+
+    def note_settled(self, balance: Balance, loop: asyncio.AbstractEventLoop | None) -> QuotaBudget | None:
+        """Take in the store's answer to a settle. Returns the account with those sums if it has reached a threshold.
+
+        The turns of calls in flight are left out, so that each settle moves every sum by its own amount.
+        """
+        quota, account, turns = self.quota, self.account, balance.turns - balance.held_turns
+        used = 0.0  # as `utilization()` has it, without the cost of a new budget for every call
+        if account.max_cost is not None:
+            used = _fraction(balance.cost, account.max_cost + balance.granted)
+        if account.max_tokens is not None:
+            used = max(used, _fraction(balance.tokens, account.max_tokens))
+        if account.max_turns is not None:
+            used = max(used, _fraction(turns, account.max_turns))
+        fullest, thresholds = quota.fullest, self.limits.thresholds
+        if fullest is None or used >= fullest[0] or 0 < fullest[1].ends_at <= account.called_at:
+            quota.fullest = used, account
         self.wake()
+        if not thresholds or used < thresholds[0]:
+            return None
+        return self.with_balance(balance._replace(turns=turns, held_turns=0), loop)
 
     def note_answer(self, model: str, length: int) -> None:
-        """Kept by key, since one user's long answers say nothing of another's."""
+        """Remember an answer's length for this key alone, since one user's long answers say nothing of another's."""
         with LOCK:
             note_answer(self, model, length)
         if self.answers is not None:
-            self.rule.answers.put(self.account[1:3], self.answers)
+            self.quota.answers.put(self.account[1:3], self.answers)
 
     def wake(self) -> None:
-        if self.rule.has_waited and (queue := self.rule.store_client.lines.get(self.account[:3])) is not None:
+        if self.quota.has_waiters and (queue := self.quota.store_client.wait_queues.get(self.account[:3])) is not None:
             queue.wake()
 
     def open_queue(self) -> WaitQueue:
-        self.rule.has_waited = True
-        return self.rule.store_client.lines.setdefault(self.account[:3], WaitQueue())
+        self.quota.has_waiters = True
+        return self.quota.store_client.wait_queues.setdefault(self.account[:3], WaitQueue())
 
     def local_holds(self) -> list[Hold]:
         return [lease.hold for lease in self._leases()]
@@ -117,11 +218,11 @@ class QuotaBudget(Budget):
     def worth_waiting_for(self, worker: int | None) -> bool:
         """The store hears late of holds that will not end soon, so this process's own are taken off its count."""
         ignored = sum(not lease.marked_idle and not lease.hold.worth_waiting_for(worker) for lease in self._leases())
-        return self.busy_holds > ignored
+        return self.balance.busy_holds > ignored
 
     def _leases(self) -> list[Lease]:
         return [
             lease
-            for lease in self.rule.store_client.leases.copy().values()
+            for lease in self.quota.store_client.leases.copy().values()
             if lease.hold.open and any(account[:3] == self.account[:3] for account in lease.accounts)
         ]

@@ -2,95 +2,123 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from otel_budget._budgets.quotas.active_quota import ActiveQuota, QuotaBudget
-from otel_budget._budgets.quotas.reservation import QuotaReservation, bounded
+from otel_budget._budgets.quotas.reservation import QuotaReservation
 from otel_budget._budgets.stores.client import StoreClient
 from otel_budget._budgets.stores.names import is_shared
-from otel_budget._budgets.stores.store import Account, Amount, Balance
+from otel_budget._budgets.stores.store import Account, Amount, Balance, bounded
 from otel_budget._config.limits import Limits
 from otel_budget._config.quota import Quota
-from otel_budget._errors import ErrorAgent
+from otel_budget._errors import ErrorAgent, ErrorStore
 from otel_budget._util.sync import running_loop
 
 
 class QuotaSet:
-    """Quotas that share a store."""
+    """Quotas that share a store, so that a call is held on all of them in one step.
+
+    Dry runs are held apart from enforced quotas, since they must never delay or refuse a call. Given both kinds, a set
+    reserves on the enforced ones, and `dry_runs` is a second set for the others.
+    """
+
+    dry_runs: QuotaSet | None = None
 
     def __init__(
-        self, quotas: Sequence[Quota], store_client: StoreClient, policy: Limits, *, allow_on_error: bool = False
+        self,
+        definitions: Sequence[Quota],
+        store_client: StoreClient,
+        policy: Limits,
+        *,
+        allow_on_error: bool = False,
+        dry_runs_only: bool = False,
     ) -> None:
         self.store_client = store_client
-        self.rules = [
-            ActiveQuota(quota, name, policy, store_client) for quota, name in zip(quotas, _names(quotas), strict=True)
-        ]
-        self.dry_run = policy.dry_run
-        self.allow_on_error = allow_on_error or policy.dry_run
+        self.quotas = activate(definitions, policy, store_client)  # of both kinds
+        enforced = [] if dry_runs_only else [quota for quota in self.quotas if not quota.limits.dry_run]
+        dry_runs = [quota for quota in self.quotas if quota.limits.dry_run]
+        self._reserved_on = enforced or dry_runs
+        self.dry_run = not enforced if self.quotas else policy.dry_run
+        self.allow_on_error = allow_on_error or self.dry_run
+        if enforced and dry_runs:
+            self.dry_runs = QuotaSet(definitions, store_client, policy, dry_runs_only=True)
+            self.quotas = self.dry_runs.quotas = enforced + self.dry_runs._reserved_on
 
     def reservation(self, attributes: Mapping[str, Any], trace_id: int) -> QuotaReservation:
+        """The accounts of a call with these attributes. Nothing is held yet."""
         reservation = QuotaReservation(self.store_client, self.dry_run, self.allow_on_error)
-        for rule in self.rules:
-            key = rule.key(attributes, trace_id)
+        for quota in self._reserved_on:
+            key = quota.key(attributes, trace_id)
             if key is not None:
-                reservation.budgets.append(budget := rule.budget(key))
+                try:
+                    budget = quota.budget(key)
+                except ErrorStore as error:  # a call is refused, but what is recorded afterwards must still count
+                    reservation.missing, budget = error, quota.budget_without_overrides(key)
+                reservation.budgets.append(budget)
                 reservation.accounts.append(budget.account)
-            elif not rule.quota.optional:
-                reservation.missing = _missing_error(rule)
+            elif not quota.definition.optional:
+                reservation.missing = _missing_attribute(quota)
         return reservation
 
     def conclude(self, job: str, amount: Amount, then: Callable[[QuotaBudget], None]) -> None:
-        """Charge the accounts that hold a job, whoever asks. `then` gets those whose window is still open."""
+        """Charge the accounts that hold a job, whoever asks. `then` gets the open ones that are at a threshold."""
         loop = running_loop()
 
         def charged(account: Account, balance: Balance) -> None:
-            for budget in (rule.budget(account.key) for rule in self.rules if rule.name == account.quota):
-                if budget.account.window == account.window:
-                    budget.show_settled(balance, loop)
-                    then(budget)
+            for quota in self.quotas:
+                if quota.name == account.quota:
+                    with suppress(ErrorStore):  # the charge is in the store, and only its thresholds are missed
+                        budget = quota.budget(account.key)
+                        has_ended = 0 < balance.resets_at <= budget.account.called_at
+                        if not has_ended and (near_limit := budget.note_settled(balance, loop)) is not None:
+                            then(near_limit)
 
         self.store_client.conclude(job, bounded(*amount), charged, wait=loop is None and not self.dry_run)
 
-    def gauged(self) -> list[QuotaBudget]:
+    def for_gauges(self) -> list[QuotaBudget]:
         """Each quota's one account, or the fullest that this process knows of, as the store has it now."""
         budgets = []
-        for rule in self.rules:
-            if rule.quota.per is None:
-                budgets.append(rule.budget(""))
-            elif rule.fullest is not None:
-                budgets.append(rule.budget(rule.fullest[1].key))
+        for quota in self.quotas:
+            if quota.definition.per is None or quota.fullest is not None:
+                with suppress(ErrorStore):
+                    budgets.append(quota.budget(quota.fullest[1].key if quota.fullest else ""))
         self.read(budgets)
         for budget in budgets:
-            budget.rule.fullest = budget.utilization() or 0.0, budget.account
+            budget.quota.fullest = budget.utilization() or 0.0, budget.account
         return budgets
 
-    def read(self, budgets: Sequence[QuotaBudget]) -> None:
-        """Fill in their balances. Raises `StoreFailure`."""
+    def read(self, budgets: list[QuotaBudget]) -> None:
+        """Replace each budget in the list by one with the store's sums. Raises `StoreFailure`."""
         if budgets:
-            balances = self.store_client.ask(
-                lambda: self.store_client.store.read([budget.account for budget in budgets])
-            )
-            for budget, balance in zip(budgets, balances, strict=True):
-                budget.show(balance)
+            balances = self.store_client.run(lambda store: store.read([budget.account for budget in budgets]))
+            budgets[:] = map(QuotaBudget.with_balance, budgets, balances)
 
 
-def _names(quotas: Sequence[Quota]) -> Iterator[str]:
-    """Quotas of the same shape get an account each. Every call charges them alike, so their order does not matter."""
-    seen: dict[str, int] = {}
-    for quota in quotas:
-        name = quota.name or f"{quota.per or 'service'}/{quota.window or 'forever'}"
-        if quota.per == "trace" and not is_shared(name):
+def activate(definitions: Sequence[Quota], policy: Limits, store_client: StoreClient) -> list[ActiveQuota]:
+    """Name the quotas. Those with the same name are numbered in order, so that each has accounts of its own.
+
+    Dry runs are numbered last, so that trying one out cannot give an enforced quota a new name and a fresh budget.
+    """
+    quotas, seen = [], Counter[str]()
+    for definition in sorted(definitions, key=lambda one: policy.for_child(**one.policy()).dry_run):
+        name = definition.name or f"{definition.per or 'service'}/{definition.window or 'forever'}"
+        if definition.per == "trace" and not is_shared(name):
             name = f"trace/{name}"  # the store shares these between services
-        seen[name] = seen.get(name, 0) + 1
-        yield name if seen[name] == 1 else f"{name}#{seen[name]}"
+        seen[name] += 1
+        quotas.append(
+            ActiveQuota(definition, name if seen[name] == 1 else f"{name}#{seen[name]}", policy, store_client)
+        )
+    return quotas
 
 
-def _missing_error(rule: ActiveQuota) -> ErrorAgent:
-    per = rule.quota.per
+def _missing_attribute(quota: ActiveQuota) -> ErrorAgent:
+    per = quota.definition.per
     fix = "budget()" if per == "trace" else f"budget(attributes={{{per!r}: …}})"
     message = (
-        f"Quota {rule.name!r} is kept for each {per!r}, and this call has none."
+        f"Quota {quota.name!r} is kept for each {per!r}, and this call has none."
         f" Make the call inside `with otel_budget.{fix}:`, or declare the quota with optional=True."
     )
-    return ErrorAgent(message, budget="quota", quota=rule.name)
+    return ErrorAgent(message, budget="quota", quota=quota.name)

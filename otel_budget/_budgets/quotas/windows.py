@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from calendar import monthrange
 from datetime import date, datetime, timedelta, tzinfo
 from typing import Literal
 
@@ -10,8 +11,26 @@ _HOUR = 3600
 _DAY = 86400
 _EPOCH = date(1970, 1, 1)
 
+Window = Literal["hour", "day", "week", "month"]
 
-def window_bounds(window: Literal["hour", "day", "week", "month"], zone: tzinfo, now: float) -> tuple[int, int]:
+
+class Calendar:
+    """The windows of one length, time zone and reset day. It remembers the last that was asked for."""
+
+    def __init__(self, window: Window | None, zone: tzinfo, reset_day: int | None) -> None:
+        self.window, self.zone, self.reset_day = window, zone, reset_day or 1
+        self._last = 0, 0, 0
+
+    def window_at(self, now: int) -> tuple[int, int, int]:
+        """The start and end of the window that holds `now`, and the end of the next. All are 0 without windows."""
+        times = self._last
+        if self.window is not None and not times[0] <= now < times[1]:
+            start, end = window_bounds(self.window, self.zone, now, self.reset_day)
+            times = self._last = start, end, window_bounds(self.window, self.zone, end, self.reset_day)[1]
+        return times
+
+
+def window_bounds(window: Window, zone: tzinfo, now: float, reset_day: int = 1) -> tuple[int, int]:
     """The window that holds `now`, as Unix seconds with start <= now < end. Weeks start on Monday."""
     second = math.floor(now)
     if window == "hour":
@@ -19,7 +38,7 @@ def window_bounds(window: Literal["hour", "day", "week", "month"], zone: tzinfo,
     else:
         # The third edge is for clocks that go back over midnight, and so show yesterday again.
         today = datetime.fromtimestamp(second, zone).date()
-        edges = [_start_of(day, zone) for day in _first_days(window, today)]
+        edges = [_start_of(day, zone) for day in _first_days(window, today, reset_day)]
     return max(edge for edge in edges if edge <= second), min(edge for edge in edges if edge > second)
 
 
@@ -37,14 +56,15 @@ def _whole_hours(zone: tzinfo, second: int) -> list[int]:
     return edges
 
 
-def _first_days(window: str, today: date) -> list[date]:
-    """The first days of today's window and of the next two."""
+def _first_days(window: str, today: date, reset_day: int) -> list[date]:
+    """The first days of today's window and of the next two, and perhaps of the one before."""
     if window == "day":
         return [today + timedelta(days=n) for n in range(3)]
     if window == "week":
         return [today + timedelta(weeks=n, days=-today.weekday()) for n in range(3)]
     if window == "month":
-        return [(today.replace(day=1) + timedelta(days=31 * n)).replace(day=1) for n in range(3)]
+        months = [today.replace(day=15) + timedelta(days=30 * n) for n in range(-1, 3)]
+        return [month.replace(day=min(reset_day, monthrange(month.year, month.month)[1])) for month in months]
     raise ValueError(f"window must be 'hour', 'day', 'week' or 'month', not {window!r}")
 
 

@@ -21,7 +21,9 @@ class NotAsked(StoreFailure):
     """The store is known to be down, so the step was not sent."""
 
 
-class Breaker:
+class CircuitBreaker:
+    """After a step fails, refuses further steps at once until the store is found to be back."""
+
     def __init__(self, on_failure: Callable[[], None]) -> None:
         self._on_failure = on_failure
         self._failure: tuple[float, str] | None = None  # until when, and why
@@ -32,8 +34,8 @@ class Breaker:
         return self._failure is not None
 
     @property
-    def wanted(self) -> bool:
-        """Whether a step has failed lately, so that the next is worth sparing the wait."""
+    def failed_lately(self) -> bool:
+        """Whether calls have been failing in the last minute, so that it is worth probing the store for them."""
         return time.monotonic() - self._failed_at < _QUIET_SECONDS
 
     def check(self) -> None:
@@ -42,7 +44,7 @@ class Breaker:
             self._count()
             raise NotAsked(failure[1])
 
-    def ask(self, step: Callable[[bool], T], wait: bool = True) -> T:
+    def run(self, step: Callable[[bool], T], wait: bool = True) -> T:
         if self._failure is not None:
             self.check()
         try:

@@ -1,40 +1,48 @@
-"""Talks to a store for one process: keeps event loops free, live holds alive, and failed settles for another try."""
+"""One process's use of a quota store."""
 
 from __future__ import annotations
 
-import asyncio
 import itertools
 import os
 import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
 from otel_budget._budgets.hold import Hold
-from otel_budget._budgets.stores.backlog import Backlog, Settle
-from otel_budget._budgets.stores.breaker import Breaker, NotAsked
-from otel_budget._budgets.stores.pool import Pool
-from otel_budget._budgets.stores.store import Account, Amount, Balance, Store, StoreFailure, WouldBlock
+from otel_budget._budgets.stores.backlog import Backlog, Settlement
+from otel_budget._budgets.stores.breaker import CircuitBreaker, NotAsked
+from otel_budget._budgets.stores.pool import ThreadPool
+from otel_budget._budgets.stores.store import (
+    Account,
+    Amount,
+    Balance,
+    Renewal,
+    Store,
+    StoreFailure,
+    WouldBlock,
+    bounded,
+)
 from otel_budget._budgets.wait_queue import WaitQueue
 from otel_budget._util.background import after_fork, fork_safe_lock
 from otel_budget._util.faults import report_fault
-from otel_budget._util.sync import running_loop
 
 T = TypeVar("T")
 
-_BEAT_SECONDS = 0.5
-_YOUNG_SECONDS = 1.0  # most calls end before their lease needs a thought
+_RENEW_SECONDS = 0.5
+_YOUNG_SECONDS = 1.0  # most calls end before this, and are never renewed
 _PROBE_SECONDS = 0.2
-_TIDY_SECONDS = 5.0
-_CATCH_UP_SECONDS = 0.25
+_CLEAN_UP_SECONDS = 5.0
+_CATCH_UP_SECONDS = 0.25  # how long a step waits for this process's earlier settlements
 _starting = fork_safe_lock()
 
 
 class Lease:
+    """A hold of this process in the store, which expires unless it is renewed."""
+
     __slots__ = ("accounts", "hold", "marked_idle", "started")
 
     def __init__(self, hold: Hold, accounts: Sequence[Account]) -> None:
@@ -42,8 +50,14 @@ class Lease:
         self.started = time.monotonic()
         self.marked_idle = False
 
+    def renewal(self, now: float) -> Renewal:
+        self.hold.read_ahead(only_if_idle=True)  # another process may be waiting for it
+        return Renewal(not self.hold.worth_waiting_for(None), bounded(*self.hold.expected(now - self.started)))
+
 
 class StoreClient:
+    """Runs a store's steps without blocking event loops, renews live holds, and retries settlements that fail."""
+
     lease_seconds = 10.0
 
     def __init__(self, store: Store, on_failure: Callable[[], None]) -> None:
@@ -54,11 +68,11 @@ class StoreClient:
 
     def _start_afresh(self) -> None:
         self.leases: dict[str, Lease] = {}
-        self.deferring: dict[str, tuple[str, Callable[[bool], object]]] = {}  # by hold, until sent: job and step
-        self.lines: weakref.WeakValueDictionary[tuple[str, str, int], WaitQueue] = weakref.WeakValueDictionary()
-        self._breaker, self._backlog, self._pool = Breaker(self._on_failure), Backlog(), Pool()
+        self.unsent_jobs: dict[str, tuple[str, Callable[[bool], object]]] = {}  # by hold: the job's id, and its step
+        self.wait_queues: weakref.WeakValueDictionary[tuple[str, str, int], WaitQueue] = weakref.WeakValueDictionary()
+        self._breaker, self._backlog, self._pool = CircuitBreaker(self._on_failure), Backlog(), ThreadPool()
         self._id_prefix, self._numbers = os.urandom(8).hex(), itertools.count()
-        self._attention = threading.Event()
+        self._wake_maintainer = threading.Event()
         self._resending = threading.Lock()
         self._started = self._used = False
         self._pid = os.getpid()
@@ -69,75 +83,69 @@ class StoreClient:
         self._used = True
         return f"{self._id_prefix}-{next(self._numbers)}"
 
-    def ask(self, step: Callable[[], T]) -> T:
-        """Run one store step, after this process's earlier settles. Blocks. Raises `StoreFailure`."""
-        return self._ask_after(self._backlog.newest, time.monotonic() + _CATCH_UP_SECONDS, lambda _: step())
+    def run(self, step: Callable[[Store], T]) -> T:
+        """Run one step, after this process's earlier settlements. Blocks. Raises `StoreFailure`."""
+        return self._run_after(self._backlog.newest, time.monotonic() + _CATCH_UP_SECONDS, lambda _: step(self.store))
 
-    async def ask_without_blocking(self, step: Callable[[bool], T], is_async: bool, patience: float | None = None) -> T:
-        """`step` takes `wait`. It goes to a thread if it would block an event loop, or might outlast `patience`."""
-        may_wait = not is_async and patience is None
-        if not self._backlog.owed:
+    async def run_for_call(self, step: Callable[[bool], T], is_async: bool, timeout: float | None = None) -> T:
+        """Like `run`, but in a thread if it would block an event loop or might outlast `timeout`.
+
+        `step` is told whether it may wait.
+        """
+        may_wait = not is_async and timeout is None
+        if not self._backlog.pending:
             try:
-                return self._breaker.ask(step, may_wait)
+                return self._breaker.run(step, may_wait)
             except WouldBlock:
                 pass
-        job = partial(self._ask_after, self._backlog.newest, time.monotonic() + _CATCH_UP_SECONDS, step)
+        job = partial(self._run_after, self._backlog.newest, time.monotonic() + _CATCH_UP_SECONDS, step)
         if may_wait:
             return job()
         self._breaker.check()
-        future: Future[T] = Future()
-        self._pool.submit(partial(_resolve, future, job))
         try:
-            if not is_async:
-                return future.result(patience)
-            if running_loop() is None:
-                import anyio.to_thread  # the SDKs also run on trio, and bring this with them
-
-                return await anyio.to_thread.run_sync(future.result, patience, abandon_on_cancel=True)
-            async with asyncio.timeout(patience):
-                return await asyncio.wrap_future(future)
+            return await self._pool.run(job, is_async, timeout)
         except TimeoutError:
             raise StoreFailure("The quota store is slow to answer") from None
 
-    def settle(self, settle: Settle, *, wait: bool, reserved: bool) -> None:
-        """Never raises for the store. What cannot be done now is done in the background."""
+    def settle(self, settlement: Settlement, *, wait: bool, reserved: bool) -> None:
+        """Send a settlement, in the background if that cannot be done now. A failure of the store is not raised."""
         try:
-            balances = self._send(settle, wait)
+            balances = self._send(settlement, wait)
         except WouldBlock:
-            self._backlog.add(settle)
-            self._pool.submit(partial(self._send_owed, settle))
+            self._backlog.add(settlement)
+            self._pool.submit(partial(self._send_pending, settlement))
         except StoreFailure as failure:
-            self._backlog.add(settle, unknown_to_store=not reserved and isinstance(failure, NotAsked))
+            self._backlog.add(settlement, unknown_to_store=not reserved and isinstance(failure, NotAsked))
         else:
-            if settle.then is not None:
-                settle.then(balances, settle.amount)
+            if settlement.on_settled is not None:
+                settlement.on_settled(balances, settlement.amount)
 
-    def conclude(self, job: str, amount: Amount, then: Callable[[Account, Balance], None], *, wait: bool) -> None:
-        """Like `settle`. `then` gets each account that was charged."""
+    def conclude(self, job: str, amount: Amount, on_charged: Callable[[Account, Balance], None], *, wait: bool) -> None:
+        """Like `settle`, for a job. `on_charged` gets each account that was charged."""
         accounts: list[Account] = []
 
         def step(wait: bool) -> list[Balance]:
-            for deferred, earlier in self.deferring.copy().values():  # owed steps go out in any order
-                if deferred == job:
-                    earlier(wait)
+            for unsent_job, make_its_hold in self.unsent_jobs.copy().values():  # pending steps go out in any order
+                if unsent_job == job:
+                    make_its_hold(wait)
             charged = self.store.conclude(job, amount, wait=wait)
             accounts[:] = [account for account, _ in charged]
             return [balance for _, balance in charged]
 
         def concluded(balances: list[Balance], _amount: Amount) -> None:
             for account, balance in zip(accounts, balances, strict=True):
-                then(account, balance)
+                on_charged(account, balance)
 
-        self.settle(Settle(self.new_id(), (), amount, concluded, step), wait=wait, reserved=True)
+        self.settle(Settlement(self.new_id(), (), amount, concluded, step), wait=wait, reserved=True)
 
     def flush(self, timeout: float) -> bool:
-        """Wait for the settles that are owed now, and for their thresholds. Returns whether the store has them all."""
+        """Wait for the settlements that are pending now, and their callbacks. Returns whether the store has them."""
         backlog, deadline = self._backlog, time.monotonic() + timeout
         newest = backlog.newest
-        if backlog.owed:
-            self._attention.set()
+        if backlog.pending:
+            self._wake_maintainer.set()
         sent = backlog.wait_until_sent(newest, timeout)
-        backlog.wait_for_follow_ups(newest, deadline - time.monotonic())
+        backlog.wait_for_callbacks(newest, deadline - time.monotonic())
         return sent
 
     def _start(self) -> None:
@@ -148,74 +156,65 @@ class StoreClient:
                 self._started = True
                 self._pool.grow()
                 with suppress(RuntimeError):  # at exit, where a call is better checked without renewals than not at all
-                    threading.Thread(target=self._keep, name="otel-budget-quotas", daemon=True).start()
+                    threading.Thread(target=self._maintain, name="otel-budget-quotas", daemon=True).start()
 
-    def _ask_after(self, number: int, deadline: float, step: Callable[[bool], T]) -> T:
-        if self._backlog.owed:
+    def _run_after(self, number: int, deadline: float, step: Callable[[bool], T]) -> T:
+        if self._backlog.pending:
             self._backlog.wait_until_sent(number, deadline - time.monotonic(), lambda: self._breaker.tripped)
-        return self._breaker.ask(step)
+        return self._breaker.run(step)
 
-    def _send(self, settle: Settle, wait: bool = True) -> list[Balance]:
+    def _send(self, settlement: Settlement, wait: bool = True) -> list[Balance]:
         def plain(wait: bool) -> list[Balance]:
-            return self.store.settle(settle.hold_id, settle.accounts, settle.amount, wait=wait)
+            return self.store.settle(settlement.hold_id, settlement.accounts, settlement.amount, wait=wait)
 
-        balances = self._breaker.ask(settle.step or plain, wait)
-        if settle.step is not None:
-            self.deferring.pop(settle.hold_id, None)
-        self.leases.pop(settle.hold_id, None)
+        balances = self._breaker.run(settlement.step or plain, wait)
+        if settlement.step is not None:
+            self.unsent_jobs.pop(settlement.hold_id, None)
+        self.leases.pop(settlement.hold_id, None)
         return balances
 
-    def _send_owed(self, settle: Settle) -> None:
+    def _send_pending(self, settlement: Settlement) -> None:
         with suppress(StoreFailure):
-            self._backlog.send(settle, self._send)
+            self._backlog.send(settlement, self._send)
 
     def _resend(self) -> None:
         try:
-            while not self._breaker.tripped and (settle := self._backlog.oldest_free()) is not None:
-                self._send_owed(settle)
+            while not self._breaker.tripped and (settlement := self._backlog.oldest_free()) is not None:
+                self._send_pending(settlement)
         finally:
             self._resending.release()
 
-    def _keep(self) -> None:
-        """Settles are left to the pool: they may run a user's callback, and renewals cannot wait for that."""
-        beat_at, tidy_at = 0.0, time.monotonic() + _TIDY_SECONDS
+    def _maintain(self) -> None:
+        """The background thread: probes a store that is down, renews leases and deletes old records.
+
+        It leaves settlements to the pool, since they may run a user's callback, and renewals cannot wait for that.
+        """
+        renew_at, clean_up_at = 0.0, time.monotonic() + _CLEAN_UP_SECONDS
         while True:
-            self._attention.wait(_PROBE_SECONDS if self._breaker.tripped else _BEAT_SECONDS)
-            self._attention.clear()
+            self._wake_maintainer.wait(_PROBE_SECONDS if self._breaker.tripped else _RENEW_SECONDS)
+            self._wake_maintainer.clear()
             try:
                 now = time.monotonic()
-                if self._breaker.wanted or self.leases or self._backlog.owed:
+                if self._breaker.failed_lately or self.leases or self._backlog.pending:
                     self._breaker.probe(self.store)
                 if self._breaker.tripped:
                     continue
-                if now >= beat_at:
-                    beat_at = now + _BEAT_SECONDS
-                    self._renew()
-                if self._backlog.owed and self._resending.acquire(blocking=False):
+                if now >= renew_at:
+                    renew_at = now + _RENEW_SECONDS
+                    self._renew(now)
+                if self._backlog.pending and self._resending.acquire(blocking=False):
                     self._pool.submit(self._resend)
-                if self._used and now >= tidy_at:
-                    self._used, tidy_at = False, now + _TIDY_SECONDS
-                    self._breaker.ask(lambda _: self.store.tidy())
+                if self._used and now >= clean_up_at:
+                    self._used, clean_up_at = False, now + _CLEAN_UP_SECONDS
+                    self._breaker.run(lambda _: self.store.clean_up())
             except StoreFailure:
                 continue
             except Exception as fault:
-                report_fault("keeping the quota store", fault)
+                report_fault("maintaining the quota store", fault)
 
-    def _renew(self) -> None:
-        old = time.monotonic() - _YOUNG_SECONDS
-        leases = {name: lease for name, lease in self.leases.copy().items() if lease.started < old}
-        for lease in leases.values():  # another process may be waiting for it
-            lease.hold.read_ahead(only_if_idle=True)
-        idle = {name: not lease.hold.worth_waiting_for(None) for name, lease in leases.items()}
-        if idle:
-            self._breaker.ask(lambda _: self.store.renew(idle, lease=self.lease_seconds))
+    def _renew(self, now: float) -> None:
+        leases = {name: lease for name, lease in self.leases.copy().items() if lease.started < now - _YOUNG_SECONDS}
+        if renewals := {name: lease.renewal(now) for name, lease in leases.items()}:
+            self._breaker.run(lambda _: self.store.renew(renewals, lease=self.lease_seconds))
             for name, lease in leases.items():
-                lease.marked_idle = idle[name]
-
-
-def _resolve(future: Future[T], job: Callable[[], T]) -> None:
-    if future.set_running_or_notify_cancel():
-        try:
-            future.set_result(job())
-        except Exception as error:
-            future.set_exception(error)
+                lease.marked_idle = renewals[name].idle

@@ -7,11 +7,14 @@ from pathlib import Path
 
 from otel_budget._budgets.stores.names import is_shared
 from otel_budget._budgets.stores.sqlite import SqliteStore
-from otel_budget._budgets.stores.store import Account, Amount, Balance, Job
+from otel_budget._budgets.stores.store import Account, Amount, Balance, Job, Renewal
 
 
 class DefaultStore:
-    """A step over both files is not atomic. But each half is safe to repeat, and a refusal takes the first back."""
+    """Sends each account to one of two SQLite files. `Store` describes the methods.
+
+    A step over both files is not atomic. But each half is safe to repeat, and a refusal takes the first half back.
+    """
 
     def __init__(self, path: Path, service: str) -> None:
         self.path = path
@@ -20,14 +23,22 @@ class DefaultStore:
         self._used = {self._own}
 
     def reserve(
-        self, hold: str, accounts: Sequence[Account], amount: Amount, *, lease: float, wait: bool = True
+        self,
+        hold: str,
+        accounts: Sequence[Account],
+        amount: Amount,
+        *,
+        lease: float,
+        expected: Amount | None = None,
+        wait: bool = True,
     ) -> tuple[bool, list[Balance]]:
         shared, own = self._split(accounts)
         if not shared or not own:
-            return (self._traces if shared else self._own).reserve(hold, accounts, amount, lease=lease, wait=wait)
-        held, of_shared = self._traces.reserve(hold, shared, amount, lease=lease, wait=wait)
+            store = self._traces if shared else self._own
+            return store.reserve(hold, accounts, amount, lease=lease, expected=expected, wait=wait)
+        held, of_shared = self._traces.reserve(hold, shared, amount, lease=lease, expected=expected, wait=wait)
         if held:
-            held, of_own = self._own.reserve(hold, own, amount, lease=lease, wait=wait)
+            held, of_own = self._own.reserve(hold, own, amount, lease=lease, expected=expected, wait=wait)
             if not held:
                 of_shared = self._traces.settle(hold, shared, Amount(), wait=wait)
         else:
@@ -47,28 +58,35 @@ class DefaultStore:
         of_shared = self._traces.conclude(job, amount, wait=wait) if self._traces.path.exists() else []
         return of_shared + self._own.conclude(job, amount, wait=wait)
 
-    def renew(self, idle_by_hold: Mapping[str, bool], *, lease: float) -> None:
+    def renew(self, holds: Mapping[str, Renewal], *, lease: float) -> None:
         for store in self._used.copy():
-            store.renew(idle_by_hold, lease=lease)
+            store.renew(holds, lease=lease)
 
-    def tidy(self) -> None:
+    def grant(self, grant_id: str, account: Account, cost: int) -> tuple[bool, Balance]:
+        return self._store_of(account.quota).grant(grant_id, account, cost)
+
+    def clean_up(self) -> None:
         for store in self._used.copy():
-            store.tidy()
+            store.clean_up()
 
     def read(self, accounts: Sequence[Account]) -> list[Balance]:
         shared, own = self._split(accounts)
         of_shared = self._traces.read(shared) if self._traces in self._used else []
         return _in_order(accounts, of_shared, self._own.read(own))
 
-    def balances(self, quota: str | None = None) -> list[tuple[Account, Balance]]:
-        return self._own.balances(quota) + (self._traces.balances(quota) if self._traces.path.exists() else [])
+    def balances(self, quota: str | None = None, key: str | None = None) -> list[tuple[Account, Balance]]:
+        of_shared = self._traces.balances(quota, key) if self._traces.path.exists() else []
+        return self._own.balances(quota, key) + of_shared
 
     def reset(self, quota: str, key: str | None = None) -> int:
-        return (self._traces if is_shared(quota) else self._own).reset(quota, key)
+        return self._store_of(quota).reset(quota, key)
 
     def close(self) -> None:
         self._own.close()
         self._traces.close()
+
+    def _store_of(self, quota: str) -> SqliteStore:
+        return self._traces if is_shared(quota) else self._own
 
     def _split(self, accounts: Sequence[Account]) -> tuple[Sequence[Account], Sequence[Account]]:
         shared = [account for account in accounts if is_shared(account.quota)]

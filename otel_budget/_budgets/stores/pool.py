@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
+import asyncio
 import threading
 from collections.abc import Callable
-from contextlib import suppress
+from concurrent.futures import Future
+from contextlib import nullcontext, suppress
+from functools import partial
 from queue import SimpleQueue
+from typing import TypeVar
 
 from otel_budget._util.faults import guard
+from otel_budget._util.sync import running_loop
+
+T = TypeVar("T")
 
 _MOST_THREADS = 8
 
 
-class Pool:
-    """Unlike the standard library's executor, it still takes jobs after the main thread has ended."""
+class ThreadPool:
+    """Runs jobs in a few threads. Unlike the standard library's, it still takes jobs after the main thread ends."""
 
     def __init__(self) -> None:
         self._jobs: SimpleQueue[Callable[[], object]] = SimpleQueue()
@@ -30,6 +37,22 @@ class Pool:
         if self._threads < _MOST_THREADS and self._jobs.qsize() > len(self._idle):
             self.grow()
 
+    async def run(self, job: Callable[[], T], is_async: bool, timeout: float | None) -> T:
+        """Run the job in a thread and wait for its result. Raises `TimeoutError`."""
+        if is_async and (loop := running_loop()) is not None:
+            # An event loop's own future takes one turn of the loop less than a wrapped one, and far less CPU.
+            result: asyncio.Future[T] = loop.create_future()
+            self.submit(partial(_resolve_on_loop, result, job))
+            async with nullcontext() if timeout is None else asyncio.timeout(timeout):
+                return await result
+        future: Future[T] = Future()
+        self.submit(partial(_resolve, future, job))
+        if not is_async:
+            return future.result(timeout)
+        import anyio.to_thread  # the SDKs also run on trio, and bring this with them
+
+        return await anyio.to_thread.run_sync(future.result, timeout, abandon_on_cancel=True)
+
     def _work(self) -> None:
         while True:
             self._idle.append(None)
@@ -38,3 +61,21 @@ class Pool:
             with guard("working on the quota store"):
                 job()
             del job
+
+
+def _resolve(future: Future[T], job: Callable[[], T]) -> None:
+    try:
+        future.set_result(job())
+    except Exception as error:
+        future.set_exception(error)
+
+
+def _resolve_on_loop(future: asyncio.Future[T], job: Callable[[], T]) -> None:
+    if future.cancelled():
+        return
+    try:
+        resolve = partial(future.set_result, job())
+    except Exception as error:
+        resolve = partial(future.set_exception, error)
+    with suppress(RuntimeError):  # the loop has been closed
+        future.get_loop().call_soon_threadsafe(lambda: future.cancelled() or resolve())

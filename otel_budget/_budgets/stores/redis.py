@@ -1,196 +1,135 @@
-"""Quotas in Redis or Valkey, shared by many machines. Each step is one run of redis.lua."""
+"""The Redis store. Each step is one run of a Lua script, and docs/quota-stores.md has the format."""
 
 from __future__ import annotations
 
-import hashlib
 import math
-import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from importlib.resources import files
-from typing import Any
-from urllib.parse import urlsplit
-
-import redis
-from redis import exceptions
-from redis.backoff import NoBackoff
-from redis.retry import Retry
 
 from otel_budget._budgets.stores.names import (
     EXPIRED_HOLD_SECONDS,
+    GRANT_KEPT_SECONDS,
     NEVER,
     SETTLED_COUNT,
     SETTLED_SECONDS,
     Names,
     stored_account,
 )
-from otel_budget._budgets.stores.store import Account, Amount, Balance, Job, StoreFailure, WouldBlock
+from otel_budget._budgets.stores.redis_script import RedisScript
+from otel_budget._budgets.stores.store import Account, Amount, Balance, Job, Renewal, WouldBlock
 
-_SCRIPT = files(__package__).joinpath("redis.lua").read_bytes()
-_SCRIPT_SHA = hashlib.sha1(_SCRIPT, usedforsecurity=False).hexdigest()
-# The braces put every key in one Cluster slot, since a step may join any service's accounts with shared ones.
-_KEYS = tuple(
-    f"{{otel_budget}}:{name}".encode()
-    for name in ("format", "accounts", "names", "ages", "holds", "leases", "expired", "settled")
-)
 _RETENTION = f"{EXPIRED_HOLD_SECONDS} {SETTLED_SECONDS} {SETTLED_COUNT}"
 _BATCH = 250
-_TIMEOUT = 1.5
-_CLUSTER_TIMEOUT = 0.5
-_RETRY_SECONDS = 0.5
 
 
 class RedisStore:
+    """Keeps quotas in Redis or Valkey, which many machines can share. `Store` describes the methods."""
+
     def __init__(self, url: str, namespace: str) -> None:
-        scheme, _, rest = url.partition("://")
-        self._cluster = scheme.endswith("+cluster")
-        self._url = f"{scheme.removesuffix('+cluster')}://{rest}"
-        self._address = urlsplit(url).netloc.rpartition("@")[2]
         self._names = Names(namespace)
-        self._client: Any = None
-        self._pid = os.getpid()
-        try:
-            redis.ConnectionPool.from_url(self._url).make_connection()  # checks the options, and does not connect
-        except (TypeError, ValueError, exceptions.RedisError):
-            raise ValueError("store has an ?option that the redis package does not know, or a bad value") from None
+        self._script = RedisScript(url)
 
     def reserve(
-        self, hold: str, accounts: Sequence[Account], amount: Amount, *, lease: float, wait: bool = True
+        self,
+        hold: str,
+        accounts: Sequence[Account],
+        amount: Amount,
+        *,
+        lease: float,
+        expected: Amount | None = None,
+        wait: bool = True,
     ) -> tuple[bool, list[Balance]]:
         if not wait:
             raise WouldBlock
-        name = self._names.hold(hold)
-        verdict, *rows = self._run("reserve", name, _words(amount), math.ceil(lease * 1000), *self._terms(accounts))
-        return verdict == "granted", [_balance(row) for row in rows]
+        name, amounts = self._names.hold(hold), _words(amount + (expected or amount)[:2])
+        verdict, *rows = self._script.run("reserve", name, amounts, _milliseconds(lease), *self._terms(accounts))
+        return verdict == "held", list(map(_balance, rows))
 
     def settle(
         self, hold: str, accounts: Sequence[Account], amount: Amount, *, job: Job | None = None, wait: bool = True
     ) -> list[Balance]:
         if not wait:
             raise WouldBlock
-        name = self._names.hold(hold)
-        left = ""
+        name, job_hold = self._names.hold(hold), ""
         if job is not None:
-            left = f"{self._names.job(job.id)}\n{math.ceil(job.lease * 1000)}\n{_words(job.worst_case)}"
-        _, *rows = self._run("settle", name, _words(amount), left, _RETENTION, *self._terms(accounts))
-        return [_balance(row) for row in rows]
+            job_hold = f"{self._names.job(job.id)}\n{_milliseconds(job.lease)}\n{_words(job.worst_case)}"
+        _, *rows = self._script.run("settle", name, _words(amount), job_hold, _RETENTION, *self._terms(accounts))
+        return list(map(_balance, rows))
 
     def conclude(self, job: str, amount: Amount, *, wait: bool = True) -> list[tuple[Account, Balance]]:
         if not wait:
             raise WouldBlock
-        return list(map(_entry, self._run("conclude", self._names.job(job), _words(amount))))
+        return list(map(_entry, self._script.run("conclude", self._names.job(job), _words(amount))))
 
-    def renew(self, idle_by_hold: Mapping[str, bool], *, lease: float) -> None:
-        states = []
-        for hold, idle in idle_by_hold.items():
-            states += [self._names.hold(hold), "idle" if idle else "busy"]
-        if states:
-            self._run("renew", math.ceil(lease * 1000), *states)
+    def renew(self, holds: Mapping[str, Renewal], *, lease: float) -> None:
+        arguments = []
+        for hold, (idle, expected) in holds.items():
+            arguments += [self._names.hold(hold), "idle" if idle else "busy", _words(expected or ())]
+        if arguments:
+            self._script.run("renew", _milliseconds(lease), *arguments)
 
-    def tidy(self) -> None:
+    def grant(self, grant_id: str, account: Account, cost: int) -> tuple[bool, Balance]:
+        name = self._names.grant(grant_id, account)
+        verdict, row = self._script.run("grant", name, str(cost), str(GRANT_KEPT_SECONDS), *self._terms([account]))
+        return verdict == "granted", _balance(row)
+
+    def clean_up(self) -> None:
         stop = time.monotonic() + 0.5
-        while self._run("tidy", _BATCH, _RETENTION) and time.monotonic() < stop:
+        while self._script.run("clean_up", str(_BATCH), _RETENTION) and time.monotonic() < stop:
             pass
 
     def read(self, accounts: Sequence[Account]) -> list[Balance]:
-        return [_balance(row) for row in self._run("read", *self._terms(accounts))[1:]]
+        return list(map(_balance, self._script.run("read", *self._terms(accounts))[1:]))
 
-    def balances(self, quota: str | None = None) -> list[tuple[Account, Balance]]:
-        prefixes = self._names.prefixes(quota)
-        return [_entry(line) for prefix in prefixes for line in self._pages("page", prefix)]
+    def balances(self, quota: str | None = None, key: str | None = None) -> list[tuple[Account, Balance]]:
+        prefixes = self._names.prefixes(quota, key)
+        return [_entry(line) for prefix in prefixes for line in self._in_batches("page", prefix)]
 
     def reset(self, quota: str, key: str | None = None) -> int:
-        prefix = self._names.prefix(quota, key)
-        return sum(1 for _ in self._pages("reset", prefix))
+        lines = self._in_batches("reset", self._names.prefix(quota, key), str(int(time.time())))
+        return sum(line.endswith("reset") for line in lines)
 
     def close(self) -> None:
-        client, self._client = self._client, None
-        if client is not None and self._pid == os.getpid():
-            client.close()
+        self._script.close()
 
     def _terms(self, accounts: Sequence[Account]) -> Iterator[str]:
+        """Each account's name, and then the caller's limits and window for it."""
         for account in accounts:
+            _, _, start, keep_until, cost, tokens, turns, end, next_end, called_at = account
             yield self._names.account(account)
-            yield _words([NEVER if account.keep_until is None else account.keep_until, *account[4:]])
+            kept = NEVER if keep_until is None else keep_until
+            yield _words((kept, cost, tokens, turns, start, end, next_end, called_at))
 
-    def _pages(self, step: str, prefix: str) -> Iterator[str]:
-        """Apply a step to the accounts under a prefix, in batches, since a script holds up the whole server."""
+    def _in_batches(self, step: str, prefix: str, *arguments: str) -> Iterator[str]:
+        """Apply a step to the accounts under a prefix, a batch at a time, since a script holds up the whole server."""
         name = prefix
         while True:
-            lines = self._run(step, prefix, name, _BATCH)
+            lines = self._script.run(step, prefix, name, str(_BATCH), *arguments)
             yield from lines
             if len(lines) < _BATCH:
                 return
             name = lines[-1].rpartition("\t")[0] + "\t"
 
-    def _run(self, *arguments: str | int) -> list[str]:
-        started = time.monotonic()
-        attempts = 0
-        while True:
-            try:
-                return self._send(arguments).splitlines()
-            except (exceptions.RedisError, exceptions.RedisClusterException, OSError) as error:
-                attempts += 1
-                loading = isinstance(error, exceptions.BusyLoadingError)
-                dropped = isinstance(error, exceptions.ConnectionError | exceptions.TimeoutError)
-                if dropped and not self._cluster and (client := self._client):
-                    client.connection_pool.disconnect(inuse_connections=False)  # they are likely as stale
-                # Every step is safe to repeat, so a connection that died in the pool costs only a second try.
-                if not (loading or (dropped and attempts == 1)) or time.monotonic() - started > _RETRY_SECONDS:
-                    raise StoreFailure(f"The quota store at {self._address} {self._explain(error)}") from error
-                if loading:
-                    time.sleep(0.02)
 
-    def _send(self, arguments: tuple[str | int, ...]) -> str:
-        client = self._client
-        if client is None or self._pid != os.getpid():  # a forked child may have inherited the client's locks held
-            client = self._client = self._connect()
-            self._pid = os.getpid()
-        try:
-            reply: bytes | str = client.execute_command("EVALSHA", _SCRIPT_SHA, len(_KEYS), *_KEYS, *arguments)
-        except exceptions.NoScriptError:
-            reply = client.execute_command("EVAL", _SCRIPT, len(_KEYS), *_KEYS, *arguments)
-        return reply.decode() if isinstance(reply, bytes) else reply
-
-    def _connect(self) -> Any:
-        # After a timeout the Cluster client asks for the nodes again, and a step can wait out four timeouts in all.
-        timeout = _CLUSTER_TIMEOUT if self._cluster else _TIMEOUT
-        client_class: Any = redis.RedisCluster if self._cluster else redis.Redis
-        return client_class.from_url(
-            self._url,
-            socket_timeout=timeout,
-            socket_connect_timeout=timeout,
-            socket_keepalive=True,
-            retry=Retry(NoBackoff(), 0),
-            max_connections=2**31,  # one for each thread; the default refuses the 101st
-            protocol=2,  # with 3, the client lengthens its timeouts when a server announces maintenance
-        )
-
-    def _explain(self, error: Exception) -> str:
-        text = str(error)
-        if text.startswith(("FORMAT foreign", "WRONGTYPE")):
-            return (
-                "has keys named {otel_budget}:* that are not a whole quota store. Delete them, or use another server."
-            )
-        if text.startswith("FORMAT "):
-            return f"has format {text.split()[1]}, and this release reads format 1. Upgrade otel-budget."
-        if not self._cluster and (isinstance(error, exceptions.MovedError) or text.startswith("MOVED ")):
-            return "is part of a Cluster. Start its URL with redis+cluster:// or rediss+cluster://."
-        return f"cannot be used: {text}"
+def _milliseconds(seconds: float) -> str:
+    return str(math.ceil(seconds * 1000))
 
 
 def _words(numbers: Sequence[int | None]) -> str:
-    return " ".join(["-" if number is None else f"{number:d}" for number in numbers])
+    return " ".join(map(str, numbers)).replace("None", "-")
 
 
 def _entry(line: str) -> tuple[Account, Balance]:
-    """From an account's name, followed by its row."""
+    """Read an account's name, followed by its row."""
     name, _, row = line.rpartition("\t")
-    keep_until, *words = row.split()[8:]
-    limits = [None if word == "-" else int(word) for word in words]
-    return stored_account(name + "\t", int(keep_until), limits), _balance(row)
+    keep_until, *words = row.split()[8:12]
+    limits, balance = [None if word == "-" else int(word) for word in words], _balance(row)
+    return stored_account(name + "\t", int(keep_until), limits, balance.resets_at), balance
 
 
 def _balance(row: str) -> Balance:
-    cost, tokens, turns, held_cost, held_tokens, held_turns, _, busy_holds = map(int, row.split()[:8])
-    return Balance(cost, tokens, turns + held_turns, held_cost, held_tokens, busy_holds, held_turns)
+    words = row.split()
+    cost, tokens, turns, held_cost, held_tokens, held_turns, holds, busy_holds = map(int, words[:8])
+    jobs, granted, cost_at_grant, starts_at, _, resets_at = map(int, words[12:])
+    sums = cost, tokens, turns + held_turns, held_cost, held_tokens, busy_holds, held_turns
+    return Balance(*sums, holds - jobs, granted, cost_at_grant, starts_at, resets_at)

@@ -1,86 +1,111 @@
-"""Quotas in a SQLite file, shared by the processes of one machine. docs/quota-stores.md has the format."""
+"""The SQLite store. docs/quota-stores.md has the format."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from otel_budget._budgets.stores.names import SETTLED_COUNT, Names
-from otel_budget._budgets.stores.sqlite_file import File
-from otel_budget._budgets.stores.sqlite_rows import Held
-from otel_budget._budgets.stores.sqlite_steps import Step
-from otel_budget._budgets.stores.store import Account, Amount, Balance, Job
+from otel_budget._budgets.stores.sqlite_file import SqliteFile
+from otel_budget._budgets.stores.sqlite_rows import HoldRow
+from otel_budget._budgets.stores.sqlite_transaction import Transaction
+from otel_budget._budgets.stores.store import Account, Amount, Balance, Job, Renewal
 from otel_budget._util.recent import Recent
+
+T = TypeVar("T")
 
 
 class SqliteStore:
+    """Keeps quotas in a file that the processes of one machine share. `Store` describes the methods."""
+
     def __init__(self, path: str | os.PathLike[str], namespace: str) -> None:
         self.path = Path(path).absolute()
         self._names = Names(namespace)
-        self._file = File(self.path)
+        self._file = SqliteFile(self.path)
         # Only the process that made a hold settles it, so memory can spare the file a read and two writes.
-        self._granted: Recent[str, tuple[Held, Sequence[Account]]] = Recent()
+        self._open_holds: Recent[str, tuple[HoldRow, Sequence[Account]]] = Recent()
         self._settled: Recent[str, None] = Recent(SETTLED_COUNT)
 
     def reserve(
-        self, hold: str, accounts: Sequence[Account], amount: Amount, *, lease: float, wait: bool = True
+        self,
+        hold: str,
+        accounts: Sequence[Account],
+        amount: Amount,
+        *,
+        lease: float,
+        expected: Amount | None = None,
+        wait: bool = True,
     ) -> tuple[bool, list[Balance]]:
-        name, names = self._names.hold(hold), list(map(self._names.account, accounts))
-
-        def work(step: Step) -> tuple[bool, list[Balance]]:
+        def work(transaction: Transaction) -> tuple[bool, list[Balance]]:
+            names = list(map(self._names.account, accounts))
             if hold in self._settled:
-                return False, step.read(names)
-            granted, balances = step.reserve(name, names, accounts, amount, lease)
-            if granted is not None and granted.state == "busy" and len(set(names)) == len(names):
-                self._granted.put(hold, (granted, accounts))
-            return granted is not None, balances
+                return False, transaction.read(names, accounts)
+            name = self._names.hold(hold)
+            held, balances = transaction.reserve(name, names, accounts, amount, expected or amount, lease)
+            if held is not None and held.state == "busy" and len(set(names)) == len(names):
+                self._open_holds.put(hold, (held, accounts))
+            return held is not None, balances
 
-        return self._file.run(wait, work)
+        return self._file.run(work, wait)
 
     def settle(
         self, hold: str, accounts: Sequence[Account], amount: Amount, *, job: Job | None = None, wait: bool = True
     ) -> list[Balance]:
-        def work(step: Step) -> list[Balance]:
-            step.on_commit = lambda: self._settled.put(hold, None)
-            granted, held_on = self._granted.pop(hold, (None, None))
-            as_granted = granted if held_on == accounts and job is None else None
-            if as_granted and (balances := step.settle_granted(as_granted, amount)):
+        def work(transaction: Transaction) -> list[Balance]:
+            transaction.on_commit = lambda: self._settled.put(hold, None)
+            held, held_on = self._open_holds.pop(hold, (None, None))
+            if held and held_on == accounts and not job and (balances := transaction.settle_unchanged(held, amount)):
                 return balances
             names = list(map(self._names.account, accounts))
             if hold in self._settled:
-                return step.read(names)
-            left = job and job._replace(id=self._names.job(job.id))
-            return step.settle(self._names.hold(hold), names, accounts, amount, left)
+                return transaction.read(names, accounts)
+            named_job = job and job._replace(id=self._names.job(job.id))
+            return transaction.settle(self._names.hold(hold), names, accounts, amount, named_job)
 
-        return self._file.run(wait, work)
+        return self._file.run(work, wait, recreate=hold not in self._open_holds)
 
     def conclude(self, job: str, amount: Amount, *, wait: bool = True) -> list[tuple[Account, Balance]]:
-        return self._file.run(wait, lambda step: step.conclude(self._names.job(job), amount))
+        name = self._names.job(job)
+        return self._file.run(lambda transaction: transaction.conclude(name, amount), wait, recreate=False)
 
-    def renew(self, idle_by_hold: Mapping[str, bool], *, lease: float) -> None:
-        states = {self._names.hold(hold): "idle" if idle else "busy" for hold, idle in idle_by_hold.items()}
-        if states:
-            self._file.run(True, lambda step: step.renew(states, lease))
+    def renew(self, holds: Mapping[str, Renewal], *, lease: float) -> None:
+        if named := {self._names.hold(hold): renewal for hold, renewal in holds.items()}:
+            self._file.run(lambda transaction: transaction.renew(named, lease), recreate=False)
 
-    def tidy(self) -> None:
-        self._file.tidy()
+    def grant(self, grant_id: str, account: Account, cost: int) -> tuple[bool, Balance]:
+        grant, name = self._names.grant(grant_id, account), self._names.account(account)
+        return self._file.run(lambda transaction: transaction.grant(grant, name, account, cost))
+
+    def clean_up(self) -> None:
+        if self.path.exists():  # else it would bring back a temporary folder that has been deleted
+            stop = time.monotonic() + 0.5
+            while self._file.run(Transaction.delete_old) and time.monotonic() < stop:
+                time.sleep(0.002)  # lets waiting calls in
+            self._file.run(lambda _: None, checkpoint=True)
 
     def read(self, accounts: Sequence[Account], *, wait: bool = True) -> list[Balance]:
-        return self._file.run(wait, lambda step: step.read(list(map(self._names.account, accounts))))
+        name = self._names.account
+        return self._file.run(lambda transaction: transaction.read(list(map(name, accounts)), accounts), wait)
 
-    def balances(self, quota: str | None = None) -> list[tuple[Account, Balance]]:
-        found: list[tuple[Account, Balance]] = []
-        for prefix in self._names.prefixes(quota):
-            after = prefix
-            while page := self._file.run(True, partial(Step.page, prefix=prefix, after=after)):
-                found += page.values()
-                after = next(reversed(page))
-        return found
+    def balances(self, quota: str | None = None, key: str | None = None) -> list[tuple[Account, Balance]]:
+        prefixes = self._names.prefixes(quota, key)
+        return [entry for prefix in prefixes for entry in self._in_batches(Transaction.page, prefix, commit=False)]
 
     def reset(self, quota: str, key: str | None = None) -> int:
-        return self._file.run(True, lambda step: step.reset(self._names.prefix(quota, key)))
+        return sum(self._in_batches(Transaction.reset, self._names.prefix(quota, key), commit=True))
 
     def close(self) -> None:
         self._file.close()
+
+    def _in_batches(self, step: Callable[..., dict[str, T]], prefix: str, commit: bool) -> list[T]:
+        """Apply a step to the accounts under a prefix, a batch at a time, so that calls get their turn in between."""
+        results: list[T] = []
+        after = prefix
+        while batch := self._file.run(partial(step, prefix=prefix, after=after), commit=commit):
+            results += batch.values()
+            after = next(reversed(batch))
+        return results

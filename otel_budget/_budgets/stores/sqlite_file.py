@@ -14,9 +14,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
-from otel_budget._budgets.stores.sqlite_rows import APPLICATION_ID, SCHEMA, VERSION
-from otel_budget._budgets.stores.sqlite_steps import Step
+from otel_budget._budgets.stores.sqlite_rows import APPLICATION_ID, FORMAT_1, VERSION
+from otel_budget._budgets.stores.sqlite_transaction import Transaction
 from otel_budget._budgets.stores.store import StoreFailure, WouldBlock
+from otel_budget._util.faults import log
 
 T = TypeVar("T")
 
@@ -29,47 +30,60 @@ _SETTINGS = (
     "cache_size = -32768",  # at most, in KiB: the accounts of some 100,000 users
     f"journal_size_limit = {_WAL_BYTES}",
 )
-_STEPS_PER_WAL_CHECK = 100
+_SECONDS_BETWEEN_CHECKS = 0.05  # of the size of the log, and that the file is still at its path
 
 
 class _Busy(Exception):
     """Another connection has the file."""
 
 
-class File:
-    _step: Step
-    _others_writes: object  # changes when another connection commits
+class SqliteFile:
+    """One process's connection to the file. It runs each step in a transaction, and waits for its turn to."""
+
+    _transaction: Transaction
+    _data_version: object  # changes when another connection commits
+    _opened: os.stat_result  # tells the file that is open from another at the same path
 
     def __init__(self, path: Path) -> None:
         self._path = path
         self._pid = os.getpid()
         self._lock = threading.Lock()
         self._cursor: sqlite3.Cursor | None = None
-        self._steps_to_wal_check = 0
+        self._check_at = self._checkpoint_at = 0.0
         self._changes_at_checkpoint = 0
         self._wal_path = ""
         with _files_lock:
             _files.add(self)
 
-    def run(self, wait: bool, work: Callable[[Step], T], checkpoint: bool = False) -> T:
-        """Apply `work` in one transaction, after a checkpoint if one is asked for or due."""
+    def run(
+        self,
+        work: Callable[[Transaction], T],
+        wait: bool = True,
+        *,
+        recreate: bool = True,
+        checkpoint: bool = False,
+        commit: bool = True,
+    ) -> T:
+        """Apply `work` in one transaction, after a checkpoint if one is asked for or due.
+
+        A deleted file is made again, unless `recreate` is false: that is for the end of work that began in it.
+        """
         if self._pid != os.getpid():
             self._leave_parent()
-        deadline = time.monotonic() + _MAX_WAIT
+        now = time.monotonic()
         if self._lock.acquire(False) or (wait and self._lock.acquire(True, _MAX_WAIT)):
             try:
                 while True:
                     try:
                         cursor = self._cursor
-                        if cursor is None or self._steps_to_wal_check <= 0 or checkpoint:
-                            cursor = self._looked_after(wait, checkpoint)
-                        self._steps_to_wal_check -= 1
-                        return self._transact(cursor, work)
+                        if cursor is None or now >= self._check_at or checkpoint:
+                            cursor = self._checked_cursor(wait, recreate, checkpoint)
+                        return self._transact(cursor, work, commit)
                     except (_Busy, sqlite3.Error, OSError, OverflowError, struct.error) as error:
                         if not _is_busy(error):
                             self._disconnect()
                             raise StoreFailure(f"The quota store {self._path} cannot be used: {error}") from error
-                    if not wait or time.monotonic() > deadline:
+                    if not wait or time.monotonic() > now + _MAX_WAIT:
                         break
                     # SQLite's own waiting backs off to 100 ms, which starves whoever has waited longest.
                     time.sleep(_jitter.uniform(0.0002, 0.002))
@@ -79,57 +93,74 @@ class File:
             raise StoreFailure(f"The quota store {self._path} stayed locked for {_MAX_WAIT:g} s")
         raise WouldBlock
 
-    def tidy(self) -> None:
-        stop = time.monotonic() + 0.5
-        while self.run(True, Step.sweep) and time.monotonic() < stop:
-            time.sleep(0.002)  # lets waiting calls in
-        self.run(True, lambda _: None, checkpoint=True)
-
     def close(self) -> None:
         self._leave_parent()
         with self._lock:
             self._disconnect()
 
-    def _looked_after(self, wait: bool, checkpoint: bool) -> sqlite3.Cursor:
-        """An open connection whose log has room. Both take time, so a step that must not wait leaves them."""
+    def _checked_cursor(self, wait: bool, recreate: bool, checkpoint: bool) -> sqlite3.Cursor:
+        """A connection to the file that is at the path now, with room in its log.
+
+        Opening a file and emptying its log take time, so a step that must not wait does neither.
+        """
+        if self._cursor is not None and self._was_replaced():
+            if not recreate and not self._path.exists():
+                return self._cursor
+            log.warning("The quota store %s was deleted or replaced, and what it had counted is lost.", self._path)
+            self._disconnect()
         if self._cursor is None and not wait:
             raise _Busy
         cursor = self._connected()
-        if checkpoint or os.stat(self._wal_path).st_size > _WAL_BYTES:
+        now = time.monotonic()
+        if checkpoint or (now >= self._checkpoint_at and os.stat(self._wal_path).st_size > _WAL_BYTES):
             if not wait:
                 raise _Busy
             self._checkpoint(cursor)
-        self._steps_to_wal_check = max(self._steps_to_wal_check, _STEPS_PER_WAL_CHECK)
+        self._check_at = now + _SECONDS_BETWEEN_CHECKS
         return cursor
 
-    def _transact(self, cursor: sqlite3.Cursor, work: Callable[[Step], T]) -> T:
-        step = self._step
+    def _was_replaced(self) -> bool:
+        try:
+            return not os.path.samestat(self._opened, os.stat(self._path))
+        except FileNotFoundError:
+            return True
+
+    def _transact(self, cursor: sqlite3.Cursor, work: Callable[[Transaction], T], commit: bool = True) -> T:
+        transaction = self._transaction
         try:
             cursor.execute("BEGIN IMMEDIATE")
-            step.now = time.time()
-            others_writes = cursor.execute("PRAGMA data_version").fetchone()
-            if others_writes != self._others_writes:
-                step.forget()
-                self._check_meta(cursor, step.now)
-                self._others_writes = others_writes
-            result = work(step)
-            step.save()
-            cursor.execute("COMMIT")
+            transaction.now = time.time()
+            data_version = cursor.execute("PRAGMA data_version").fetchone()
+            if data_version != self._data_version:
+                transaction.forget()
+                self._check_meta(transaction)
+                self._data_version = data_version
+            result = work(transaction)
+            if commit:
+                transaction.save()
+                cursor.execute("COMMIT")
         except BaseException:
-            step.forget()
-            cursor.connection.rollback()
+            self._roll_back(cursor)
             raise
-        if step.on_commit is not None:
-            on_commit, step.on_commit = step.on_commit, None
+        if not commit:
+            self._roll_back(cursor)
+        elif transaction.on_commit is not None:
+            on_commit, transaction.on_commit = transaction.on_commit, None
             on_commit()
         return result
 
-    def _check_meta(self, cursor: sqlite3.Cursor, now: float) -> None:
-        version, paused_at = cursor.execute("SELECT version, paused_at FROM meta").fetchone()
-        if version != VERSION:
-            raise self._other_version(version)
-        if paused_at <= now < paused_at + _MAX_PAUSE:
+    def _roll_back(self, cursor: sqlite3.Cursor) -> None:
+        self._data_version = None  # so the next step forgets this one's rows, and migrates again if this one did
+        cursor.connection.rollback()
+
+    def _check_meta(self, transaction: Transaction) -> None:
+        """The write lock is held, so of several workers that find an old format, only the first migrates it."""
+        version, paused_at = transaction.sql("SELECT version, paused_at FROM meta").fetchone()
+        self._check_version(version)
+        if paused_at <= transaction.now < paused_at + _MAX_PAUSE:
             raise _Busy
+        if version < VERSION:
+            transaction.migrate()
 
     def _checkpoint(self, cursor: sqlite3.Cursor) -> None:
         """Empty the write-ahead log, with other writers paused.
@@ -138,12 +169,12 @@ class File:
         """
         if cursor.connection.total_changes == self._changes_at_checkpoint:
             return
-        self._transact(cursor, Step.pause)
+        self._transact(cursor, Transaction.pause_writers)
         stop = time.monotonic() + 0.1
         while (blocked := cursor.execute("PRAGMA wal_checkpoint(RESTART)").fetchone()[0]) and time.monotonic() < stop:
             time.sleep(0.0005)
         if blocked:  # by a long reader, such as a backup, so don't try again at once
-            self._steps_to_wal_check = 10 * _STEPS_PER_WAL_CHECK
+            self._checkpoint_at = time.monotonic() + 1
         cursor.execute("PRAGMA busy_timeout = 1000")
         try:
             cursor.execute("UPDATE meta SET paused_at = 0")
@@ -162,47 +193,60 @@ class File:
                 cursor.close()
                 connection.close()
                 raise
-            self._cursor, self._step, self._others_writes = cursor, Step(cursor), None
-            self._wal_path = f"{self._path.resolve()}-wal"
-            self._steps_to_wal_check = self._changes_at_checkpoint = 0
+            self._cursor, self._transaction, self._data_version = cursor, Transaction(cursor), None
+            self._opened, self._wal_path = os.stat(self._path), f"{self._path.resolve()}-wal"
+            self._changes_at_checkpoint = 0
         return self._cursor
 
     def _prepare(self, cursor: sqlite3.Cursor) -> None:
-        if self._is_empty(cursor):
+        if self._stored_version(cursor) is None:
+            self._remove_stale_index(cursor)
             cursor.execute("PRAGMA page_size = 1024")  # a step logs each page that it changes
         if cursor.execute("PRAGMA journal_mode = WAL").fetchone() != ("wal",):
             raise sqlite3.OperationalError("its file system does not support write-ahead logging")
         for setting in _SETTINGS:
             cursor.execute(f"PRAGMA {setting}").fetchall()
         cursor.execute("BEGIN IMMEDIATE")
-        if self._is_empty(cursor):
-            for statement in SCHEMA:
+        transaction, version = Transaction(cursor), self._stored_version(cursor)
+        transaction.now = time.time()
+        if version is None:
+            for statement in FORMAT_1:
                 cursor.execute(statement)
-        # Takes the sync of a new log's first write, and sweeps for programs that end before their first tidy().
-        step = Step(cursor)
-        step.now = time.time()
-        cursor.execute("UPDATE meta SET opened_at = ?", (step.now,))
-        step.sweep()
+            transaction.migrate()
+        elif version == VERSION:
+            transaction.delete_old()  # for programs that end before their first clean-up
+        # A new log's first write syncs it to disk. This makes that write ours, not an event loop's.
+        cursor.execute("UPDATE meta SET opened_at = ?", (transaction.now,))
         cursor.execute("COMMIT")
 
-    def _is_empty(self, cursor: sqlite3.Cursor) -> bool:
-        """Raises unless the file is empty or in our format."""
+    def _remove_stale_index(self, cursor: sqlite3.Cursor) -> None:
+        """If only the main file was deleted, other processes may still have the index of its log open.
+
+        SQLite would take that index for the new file's. While the new file is locked and has no bytes, it has none.
+        """
+        cursor.execute("BEGIN EXCLUSIVE")
+        if self._path.stat().st_size == 0:
+            Path(f"{self._path.resolve()}-shm").unlink(missing_ok=True)
+        cursor.execute("ROLLBACK")
+
+    def _stored_version(self, cursor: sqlite3.Cursor) -> int | None:
+        """The file's format, or None if it is empty. Raises if this release cannot read it."""
         identify = "SELECT application_id, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id"
         application, tables = cursor.execute(identify).fetchone()
         if not application and not tables:
-            return True
+            return None
         if application != APPLICATION_ID:
             raise StoreFailure(f"{self._path} is another program's database. Give the quota store a file of its own.")
-        (version,) = cursor.execute("SELECT max(version) FROM meta").fetchone()
-        if version != VERSION:
-            raise self._other_version(version)
-        return False
+        version: int = cursor.execute("SELECT max(version) FROM meta").fetchone()[0]
+        self._check_version(version)
+        return version
 
-    def _other_version(self, version: object) -> StoreFailure:
-        return StoreFailure(
-            f"The quota store {self._path} has format {version!r}, and this release reads format {VERSION}. "
-            "Upgrade otel-budget."
-        )
+    def _check_version(self, version: object) -> None:
+        if version not in (1, VERSION):
+            raise StoreFailure(
+                f"The quota store {self._path} has format {version!r}, and this release reads up to format {VERSION}. "
+                "Upgrade otel-budget."
+            )
 
     def _disconnect(self) -> None:
         cursor, self._cursor = self._cursor, None
@@ -227,9 +271,9 @@ def _is_busy(error: Exception) -> bool:
 
 
 _jitter = random.SystemRandom()  # differs between forks, and leaves the app's seeded generator alone
-_files: weakref.WeakSet[File] = weakref.WeakSet()
+_files: weakref.WeakSet[SqliteFile] = weakref.WeakSet()
 _files_lock = threading.RLock()
-_forking: list[File] = []
+_forking: list[SqliteFile] = []
 
 
 def _before_fork() -> None:

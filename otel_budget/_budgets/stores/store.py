@@ -1,4 +1,4 @@
-"""What a quota store must do. Costs are whole nanodollars."""
+"""The interface of a quota store. Costs are whole nanodollars, and times are Unix seconds."""
 
 from __future__ import annotations
 
@@ -6,12 +6,20 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 JOB_SECONDS = 48 * 3600  # a batch has a day to finish
+MOST = 2**53  # in one step
 
 
 class Amount(NamedTuple):
+    """What a call holds or is charged."""
+
     cost: int = 0
     tokens: int = 0
     turns: int = 0
+
+
+def bounded(cost: int, tokens: int, turns: int = 0) -> Amount:
+    """An amount that a store can add. A sum that overflowed would fail for ever, and hold up every settle behind it."""
+    return Amount(cost if cost < MOST else MOST, tokens if tokens < MOST else MOST, turns)
 
 
 class Job(NamedTuple):
@@ -22,20 +30,34 @@ class Job(NamedTuple):
     lease: float = JOB_SECONDS
 
 
+class Renewal(NamedTuple):
+    """The latest news of a call in flight."""
+
+    idle: bool = False  # it will not end soon, so other calls should not wait for it
+    expected: Amount | None = None  # what to charge if its process dies; None keeps the earlier figure
+
+
 class Account(NamedTuple):
-    """One key of one quota in one window. A limit of None is no limit."""
+    """One key of one quota in one window, with its limits. A limit of None is no limit.
+
+    The window is the one that the key's reset day and time zone give now. If those have changed since the key's latest
+    window opened, the store goes on using that one, until `sqlite_rows.AccountRow.end_for` says that it is over.
+    """
 
     quota: str
     key: str
-    window: int  # its start in Unix seconds, or 0 if it never turns over
-    keep_until: int | None = None  # Unix seconds after which the store may forget it
-    max_cost: int | None = None
+    window: int  # its start, or 0 if the quota has no windows
+    keep_until: int | None = None  # after which the store may forget it
+    max_cost: int | None = None  # without grants
     max_tokens: int | None = None
     max_turns: int | None = None
+    ends_at: int = 0
+    next_ends_at: int = 0  # the end of the window after it
+    called_at: int = 0  # by the caller's clock
 
 
 class Balance(NamedTuple):
-    """An account's state. Turns count from the moment they are reserved."""
+    """What an account has spent, holds and has been granted. Turns count from the moment they are reserved."""
 
     cost: int = 0
     tokens: int = 0
@@ -44,6 +66,29 @@ class Balance(NamedTuple):
     held_tokens: int = 0
     busy_holds: int = 0  # holds worth waiting for: those not marked idle
     held_turns: int = 0  # the part of `turns` that is not settled yet
+    calls_in_flight: int = 0  # all holds but those of jobs
+    granted: int = 0  # added to the cost limit
+    cost_at_grant: int = 0  # what had been spent when the latest grant was made
+    starts_at: int = 0  # the window that the store used, or 0 and 0
+    resets_at: int = 0
+
+    def without(self, hold: Amount) -> Balance:
+        """The balance as it would be without one call's hold."""
+        cost, tokens, turns, held_cost, held_tokens, busy_holds, held_turns, calls, granted, at_grant, start, end = self
+        return Balance(
+            cost,
+            tokens,
+            turns - hold.turns,
+            held_cost - hold.cost,
+            held_tokens - hold.tokens,
+            busy_holds - 1,
+            held_turns - hold.turns,
+            calls - 1,
+            granted,
+            at_grant,
+            start,
+            end,
+        )
 
 
 class StoreFailure(Exception):
@@ -55,14 +100,26 @@ class WouldBlock(Exception):
 
 
 class Store(Protocol):
-    """Each method is one atomic step, safe in any thread and in a forked child, and safe to repeat."""
+    """Keeps the sums of quotas for all processes.
+
+    Each method is one step: it is atomic, safe in any thread and in a forked child, and safe to repeat. Those that go
+    through many accounts are atomic for each batch.
+    """
 
     def reserve(
-        self, hold: str, accounts: Sequence[Account], amount: Amount, *, lease: float, wait: bool = True
+        self,
+        hold: str,
+        accounts: Sequence[Account],
+        amount: Amount,
+        *,
+        lease: float,
+        expected: Amount | None = None,
+        wait: bool = True,
     ) -> tuple[bool, list[Balance]]:
         """Hold `amount` on every account, or on none if it would pass a limit. Returns the balances afterwards.
 
-        A hold that is not renewed within `lease` seconds is charged in full: its call may have been billed.
+        A hold that is not renewed within `lease` seconds is charged, since its call may have been billed. The charge is
+        `expected`, or else all of `amount`.
         """
 
     def settle(
@@ -70,25 +127,34 @@ class Store(Protocol):
     ) -> list[Balance]:
         """Replace the hold by `amount`, once. It may have expired, or never have been reserved.
 
-        A `job` gets an idle hold of its own on the same accounts, and on any that its id already has.
+        A `job` gets a hold of its own on the same accounts, and on any that its id already has.
         """
 
     def conclude(self, job: str, amount: Amount, *, wait: bool = True) -> list[tuple[Account, Balance]]:
         """Replace a job's hold, live or expired, by `amount`. Returns its accounts, or none if it has no hold."""
 
-    def renew(self, idle_by_hold: Mapping[str, bool], *, lease: float) -> None:
-        """Extend these holds' leases, and mark each as idle or busy."""
+    def renew(self, holds: Mapping[str, Renewal], *, lease: float) -> None:
+        """Extend the leases of these holds."""
 
-    def tidy(self) -> None:
-        """Do the slow upkeep that the other steps leave out. Called every few seconds from a background thread."""
+    def grant(self, grant_id: str, account: Account, cost: int) -> tuple[bool, Balance]:
+        """Add to the account's cost limit, unless its key has had this id. Returns whether it did, and the balance."""
+
+    def clean_up(self) -> None:
+        """Delete old records. A background thread calls this every few seconds."""
 
     def read(self, accounts: Sequence[Account]) -> list[Balance]:
         """The balances, with expired holds charged."""
 
-    def balances(self, quota: str | None = None) -> list[tuple[Account, Balance]]:
-        """Every stored account, of one quota or all, with the limits that were last used for it."""
+    def balances(self, quota: str | None = None, key: str | None = None) -> list[tuple[Account, Balance]]:
+        """Every stored account, or those of one quota or key, with the limits that were last used for each.
+
+        It does not migrate a store in an older format, which the workers of an older release may still be using.
+        """
 
     def reset(self, quota: str, key: str | None = None) -> int:
-        """Zero what one key or all keys have spent, keeping live holds. Returns the number of accounts."""
+        """Zero what one key or all keys have spent. Returns the number of accounts.
+
+        Live holds, grants and windows that have ended stay as they are.
+        """
 
     def close(self) -> None: ...

@@ -1,14 +1,14 @@
--- Every step of the Redis quota store. ARGV[1] names the step. docs/quota-stores.md has the format.
+-- The first half of the Redis store's script: accounts and holds. docs/quota-stores.md has the format.
 
-local FORMAT, ACCOUNTS, NAMES, AGES, HOLDS, LEASES, EXPIRED, SETTLED = unpack(KEYS)
-local VERSION = 'otel-budget 1'
+local FORMAT, ACCOUNTS, NAMES, AGES, HOLDS, LEASES, EXPIRED, SETTLED, GRANTS = unpack(KEYS)
+local VERSION, OLD_VERSION = 'otel-budget 2', 'otel-budget 1'
+local DAY, NEVER = 86400, '9007199254740992'
 local call = redis.call
 
 local format = call('GET', FORMAT)
-if format ~= VERSION and (format or call('EXISTS', unpack(KEYS)) > 0) then
+if format ~= VERSION and format ~= OLD_VERSION and (format or call('EXISTS', unpack(KEYS)) > 0) then
   return redis.error_reply('FORMAT ' .. (string.match(format or '', '^otel%-budget (%d+)$') or 'foreign'))
 end
-if not format then call('SET', FORMAT, VERSION) end
 
 local clock = call('TIME')
 local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
@@ -46,16 +46,31 @@ local function split(text, pattern)
   return parts
 end
 
+local function whole(number) return string.format('%d', number) end
+
 -- An account is a list of words. SPENT, HELD and LIMIT each come before three: cost, tokens and turns.
 
 local SPENT, HELD, LIVE, BUSY, KEEP_UNTIL, LIMIT = 0, 3, 7, 8, 9, 9
+local JOBS, GRANTED, COST_AT_GRANT, STARTS_AT, ENDS_AT, RESETS_AT = 13, 14, 15, 16, 17, 18
 local rows = {}
+
+-- Accounts of format 1 are converted as they are read, so that a large store migrates in no time.
+local function convert(name, row)
+  for i = JOBS, RESETS_AT do row[i] = '0' end
+  local start = string.match(name, '(%d+)\t$')
+  if start ~= '0' and row[KEEP_UNTIL] ~= NEVER then
+    local finish = whole(row[KEEP_UNTIL] - 2 * DAY)
+    row[STARTS_AT], row[ENDS_AT], row[RESETS_AT] = start, finish, finish
+    if finish - start > 27 * DAY then row[KEEP_UNTIL] = whole(finish + 63 * DAY) end
+  end
+end
 
 local function account(name)
   if not rows[name] then
     local stored = call('HGET', ACCOUNTS, name)
-    local row = split(stored or '0 0 0 0 0 0 0 0 0 - - -', '%S+')
+    local row = split(stored or '0 0 0 0 0 0 0 0 0 - - - 0 0 0 0 0 0', '%S+')
     row.stored, row.kept_until = stored, row[KEEP_UNTIL]
+    if #row < RESETS_AT then convert(name, row) end
     rows[name] = row
   end
   return rows[name]
@@ -80,9 +95,10 @@ local function save()
   rows = {}
 end
 
--- A hold is a list of lines: cost, tokens, turns, state, then its accounts' names.
+-- A hold is a list of lines: cost, tokens, turns, the cost and tokens to charge if it expires, state, then its
+-- accounts' names.
 
-local STATE = 4
+local EXPECTED_COST, EXPECTED_TOKENS, STATE = 4, 5, 6
 
 local function load_hold(name)
   local stored = call('HGET', HOLDS, name)
@@ -91,16 +107,17 @@ end
 
 local function save_hold(name, hold) call('HSET', HOLDS, name, table.concat(hold, '\n')) end
 
--- Put a hold on its accounts (+1) or take it off (-1).
-local function book(hold, sign)
+-- Put a hold on its accounts (+1) or take it off (-1). An expired one counts as spent.
+local function add_to_accounts(hold, sign)
   for i = STATE + 1, #hold do
     local row = account(hold[i])
     if hold[STATE] == 'expired' then
-      add_amount(row, SPENT, hold, sign)
+      add_amount(row, SPENT, {hold[EXPECTED_COST], hold[EXPECTED_TOKENS], hold[3]}, sign)
     else
       add_amount(row, HELD, hold, sign)
       row[LIVE] = add(row[LIVE], '1', sign)
       if hold[STATE] == 'busy' then row[BUSY] = add(row[BUSY], '1', sign) end
+      if hold[STATE] == 'job' then row[JOBS] = add(row[JOBS], '1', sign) end
     end
   end
 end
@@ -108,7 +125,7 @@ end
 local function unschedule(name, hold) call('ZREM', hold[STATE] == 'expired' and EXPIRED or LEASES, name) end
 
 local function place(name, hold, deadline)
-  book(hold, 1)
+  add_to_accounts(hold, 1)
   save_hold(name, hold)
   call('ZADD', hold[STATE] == 'expired' and EXPIRED or LEASES, deadline, name)
 end
@@ -117,40 +134,82 @@ end
 local function release(name)
   local hold = load_hold(name)
   if not hold then return {} end
-  book(hold, -1)
+  add_to_accounts(hold, -1)
   unschedule(name, hold)
   call('HDEL', HOLDS, name)
   return {unpack(hold, STATE + 1)}
 end
 
-local function change(name, state, deadline)
+local function change(name, state, deadline, expected)
   local hold = load_hold(name)
   if not hold then return end
-  book(hold, -1)
+  add_to_accounts(hold, -1)
   unschedule(name, hold)
   hold[STATE] = state
+  if expected and expected ~= '' then hold[EXPECTED_COST], hold[EXPECTED_TOKENS] = unpack(split(expected, '%S+')) end
   place(name, hold, deadline)
+end
+
+-- The caller's terms for an account are a list of words. TERMS_LIMIT comes before three: cost, tokens and turns.
+
+local TERMS_KEEP_UNTIL, TERMS_LIMIT, TERMS_START, TERMS_END, TERMS_NEXT_END, TERMS_CALLED_AT = 1, 1, 5, 6, 7, 8
+
+-- When a row's window ends by the caller's reset day and time zone. AccountRow.end_for in sqlite_rows.py explains it.
+local function end_for(row, terms)
+  local length, new_length = row[ENDS_AT] - row[STARTS_AT], terms[TERMS_END] - terms[TERMS_START]
+  if not (length < 3 * new_length and new_length < 3 * length) then return 0 end
+  local finish = tonumber(row[ENDS_AT])
+  for i = TERMS_START, TERMS_NEXT_END do
+    if tonumber(terms[i]) >= finish - math.floor(length / 10) then return math.max(finish, tonumber(terms[i])) end
+  end
+  return finish
+end
+
+-- The name of the account to use: that of the key's latest window if it is not over, or else the one asked for.
+local function open_window(name, terms)
+  if account(name).stored or terms[TERMS_END] == '0' then return name end
+  local prefix, called_at = string.match(name, '^(.*\t)%d+\t$'), tonumber(terms[TERMS_CALLED_AT])
+  local latest = call('ZREVRANGEBYLEX', NAMES, '(' .. prefix .. whole(called_at + 1), '(' .. prefix, 'LIMIT', 0, 1)[1]
+  return latest and end_for(account(latest), terms) > called_at and latest or name
+end
+
+local function update_terms(row, terms)
+  local finish, keep_until = terms[TERMS_END], terms[TERMS_KEEP_UNTIL]
+  if finish ~= row[ENDS_AT] or finish ~= row[RESETS_AT] then
+    row[RESETS_AT] = whole(end_for(row, terms))
+    if row[RESETS_AT] == '0' then
+      row[STARTS_AT], row[ENDS_AT], row[RESETS_AT] = finish == '0' and '0' or terms[TERMS_START], finish, finish
+    end
+    if keep_until ~= NEVER then keep_until = whole(keep_until + row[RESETS_AT] - finish) end
+  end
+  if exceeds(keep_until, row[KEEP_UNTIL]) then row[KEEP_UNTIL] = keep_until end
+  for i = 1, 3 do row[LIMIT + i] = terms[TERMS_LIMIT + i] end
 end
 
 -- Reads the remaining arguments as accounts. Returns their rows, their distinct names, whether `amount` fits,
 -- and the names as a set.
-local function named_accounts(amount, adopt_terms)
+local function named_accounts(amount, with_terms)
   local listed, names, seen, fits = {}, {}, {}, true
-  for name in argument do
-    local row, terms = account(name), split(argument(), '%S+')
+  for asked in argument do
+    local terms = split(argument(), '%S+')
+    local name = open_window(asked, terms)
+    local row = account(name)
     listed[#listed + 1] = row
     if not seen[name] then seen[name], names[#names + 1] = true, name end
-    if adopt_terms then
-      if exceeds(terms[1], row[KEEP_UNTIL]) then row[KEEP_UNTIL] = terms[1] end
-      for i = 1, 3 do row[LIMIT + i] = terms[1 + i] end
-    end
+    if with_terms then update_terms(row, terms) end
     for i = 1, amount and 3 or 0 do
-      local limit = terms[1 + i]
-      if limit ~= '-' and exceeds(add(add(row[SPENT + i], row[HELD + i], 1), amount[i], 1), limit) then fits = false end
+      local limit = terms[TERMS_LIMIT + i]
+      if limit ~= '-' then
+        if i == 1 then limit = add(limit, row[GRANTED], 1) end
+        if exceeds(add(add(row[SPENT + i], row[HELD + i], 1), amount[i], 1), limit) then fits = false end
+      end
     end
   end
   return listed, names, fits, seen
 end
+
+-- A write that changes nothing. A server that a failover has demoted refuses it, so its stale sums are never believed.
+local function require_primary() call('HDEL', ACCOUNTS, '') end
 
 local function reply(first, listed)
   local lines = {first}
@@ -163,18 +222,20 @@ local function next_names()
   return call('ZRANGEBYLEX', NAMES, '(' .. after, '(' .. prefix .. '\127', 'LIMIT', 0, count)
 end
 
--- Forget up to `count` of each kind of thing that is too old. Returns the most that any kind had.
-local function sweep(count, retention)
+-- Delete up to `count` of each kind of record that is too old. Returns the most that any kind had.
+local function delete_old(count, retention)
   local expired_seconds, settled_seconds, settled_count = unpack(split(retention, '%S+'))
   save()
   local accounts = call('ZRANGEBYSCORE', AGES, '-inf', '(' .. clock[1], 'LIMIT', 0, count)
   for _, name in ipairs(accounts) do
-    if account(name)[LIVE] == '0' then
+    local row = account(name)
+    rows[name] = nil
+    if row[LIVE] == '0' and exceeds(clock[1], row[KEEP_UNTIL]) then
       call('HDEL', ACCOUNTS, name)
       call('ZREM', NAMES, name)
       call('ZREM', AGES, name)
-    else
-      call('ZADD', AGES, clock[1] + 60, name)  -- a call is still running in it
+    else  -- a call still runs in it, or it is a month in format 1
+      call('ZADD', AGES, math.max(tonumber(row[KEEP_UNTIL]), clock[1] + 60), name)
     end
   end
   local holds = call('ZRANGEBYSCORE', EXPIRED, '-inf', now - expired_seconds * 1000, 'LIMIT', 0, count)
@@ -182,105 +243,9 @@ local function sweep(count, retention)
     call('HDEL', HOLDS, name)
     call('ZREM', EXPIRED, name)
   end
+  call('ZREMRANGEBYSCORE', GRANTS, '-inf', '(' .. clock[1])
   local settled = math.min(count, call('ZCARD', SETTLED) - settled_count)
   if settled > 0 then settled = math.min(settled, call('ZCOUNT', SETTLED, '-inf', now - settled_seconds * 1000)) end
   if settled > 0 then call('ZREMRANGEBYRANK', SETTLED, 0, settled - 1) end
   return math.max(#accounts, #holds, settled)
 end
-
-local steps = {}
-
-function steps.reserve()
-  local name, hold, lease = argument(), split(argument(), '%S+'), argument()
-  local listed, names, fits = named_accounts(hold, true)
-  if call('HEXISTS', HOLDS, name) == 1 then return reply('granted', listed) end
-  if not fits or call('ZSCORE', SETTLED, name) then return reply('refused', listed) end
-  hold[STATE] = 'busy'
-  for i, account_name in ipairs(names) do hold[STATE + i] = account_name end
-  place(name, hold, now + lease)
-  return reply('granted', listed)
-end
-
-function steps.settle()
-  local name, spent, job, retention = argument(), argument(), argument(), argument()
-  local first = call('ZADD', SETTLED, 'NX', now, name) == 1
-  local listed, names, _, named = named_accounts(nil, first)
-  if first then
-    release(name)
-    if spent ~= '0 0 0' then
-      local amount = split(spent, '%S+')
-      for _, account_name in ipairs(names) do add_amount(account(account_name), SPENT, amount, 1) end
-    end
-    if job ~= '' then
-      local job_name, lease, worst_case = unpack(split(job, '[^\n]+'))
-      local hold = split(worst_case, '%S+')
-      hold[STATE] = 'idle'
-      for _, earlier in ipairs(release(job_name)) do
-        if not named[earlier] then hold[#hold + 1] = earlier end
-      end
-      for _, account_name in ipairs(names) do hold[#hold + 1] = account_name end
-      place(job_name, hold, now + lease)
-    end
-    -- Now and then, for programs that end before their first tidy.
-    if clock[2] % 16 == 0 then sweep(64, retention) end
-  end
-  return reply('settled', listed)
-end
-
-function steps.conclude()
-  local names, amount, lines = release(argument()), split(argument(), '%S+'), {}
-  for i, name in ipairs(names) do
-    add_amount(account(name), SPENT, amount, 1)
-    lines[i] = name .. text_of(account(name))
-  end
-  return table.concat(lines, '\n')
-end
-
-function steps.renew()
-  local lease = argument()
-  for name in argument do change(name, argument(), now + lease) end
-  return ''
-end
-
-function steps.read() return reply('read', (named_accounts())) end
-
-function steps.page()
-  local lines = {}
-  for i, name in ipairs(next_names()) do
-    lines[i] = name .. call('HGET', ACCOUNTS, name)
-  end
-  return table.concat(lines, '\n')
-end
-
-function steps.reset()
-  local names = next_names()
-  for _, name in ipairs(names) do
-    local row = account(name)
-    for i = 1, 3 do row[SPENT + i] = '0' end
-    row.wiped = true
-  end
-  -- These charges are wiped, so a late settle must not take them back from later spending.
-  for _, name in ipairs(call('ZRANGE', EXPIRED, 0, -1)) do
-    local hold = load_hold(name)
-    local length = #hold
-    for i = length, STATE + 1, -1 do
-      if rows[hold[i]] and rows[hold[i]].wiped then table.remove(hold, i) end
-    end
-    if #hold < length then save_hold(name, hold) end
-  end
-  return table.concat(names, '\n')
-end
-
-function steps.tidy()
-  local count = tonumber(argument())
-  return sweep(count, argument()) == count and 'more' or ''
-end
-
--- A renewal comes first, so that after an outage it does not charge the holds that it is about to extend.
-if ARGV[1] ~= 'renew' then
-  for _, name in ipairs(call('ZRANGEBYSCORE', LEASES, '-inf', now)) do change(name, 'expired', now) end
-  save()
-end
-local result = steps[ARGV[1]]()
-save()
-return result
