@@ -204,6 +204,11 @@ class QuotaBudget(Budget):
         if self.answers is not None:
             self.quota.answers.put(self.account[1:3], self.answers)
 
+    @property
+    def rule(self) -> ActiveQuota:
+        """The name for `quota` that the guard still uses."""
+        return self.quota
+
     def wake(self) -> None:
         if self.quota.has_waiters and (queue := self.quota.store_client.wait_queues.get(self.account[:3])) is not None:
             queue.wake()

@@ -94,7 +94,13 @@ class QuotaSet:
         """Replace each budget in the list by one with the store's sums. Raises `StoreFailure`."""
         if budgets:
             balances = self.store_client.run(lambda store: store.read([budget.account for budget in budgets]))
-            budgets[:] = map(QuotaBudget.with_balance, budgets, balances)
+            for budget, balance in zip(budgets, balances, strict=True):  # Guard.balance() keeps the old object
+                vars(budget).update(vars(budget.with_balance(balance)))
+
+    @property
+    def rules(self) -> list[ActiveQuota]:
+        """The name for `quotas` that the guard and deferred jobs still use."""
+        return self.quotas
 
 
 def activate(definitions: Sequence[Quota], policy: Limits, store_client: StoreClient) -> list[ActiveQuota]:
