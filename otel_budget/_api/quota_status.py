@@ -25,29 +25,30 @@ from otel_budget._util.money import to_usd
 class QuotaStatus:
     """What one key of a quota has used in one window, by all processes. `quota_status()` returns it.
 
-    Example:
-        Show a customer where they stand::
+    Attributes:
+        spent: USD charged for calls that have ended.
+        reserved: USD held for calls in flight and for batches, at their worst case.
+        tokens: The input and output tokens of calls that have ended.
+        turns: Model calls, including those in flight.
+        remaining: Each limit less what is used. Its `cost` has `granted` added, and `reserved` is not taken off.
+        resets_at: When the window ends, in UTC. None if the quota has no window.
+        starts_at: When the window began, in UTC. None if the quota has no window.
+        granted: USD that `grant()` has added to the cost limit.
 
-            status = otel_budget.quota_status(monthly, "acme")
-            print(f"${status.remaining.cost:.2f} left until {status.resets_at:%d %B}")
+    Example:
+        # Show a customer where they stand.
+        status = otel_budget.quota_status(monthly, "acme")
+        print(f"${status.remaining.cost:.2f} left until {status.resets_at:%d %B}")
     """
 
     spent: float
-    """USD charged for calls that have ended."""
     reserved: float
-    """USD held for calls in flight and for batches, at their worst case."""
     tokens: int
-    """The input and output tokens of calls that have ended."""
     turns: int
-    """Model calls, including those in flight."""
     remaining: Remaining
-    """Each limit less what is used, or None where there is no limit. `cost` includes `granted`, and not `reserved`."""
     resets_at: datetime | None
-    """When the window ends, in UTC. None if the quota has no window."""
     starts_at: datetime | None = None
-    """When the window began, in UTC. None if the quota has no window."""
     granted: float = 0.0
-    """USD that `grant()` has added to the cost limit."""
 
 
 def quota_status(quota: Quota | str, key: object = None, *, at: datetime | None = None) -> QuotaStatus:
@@ -67,10 +68,9 @@ def quota_status(quota: Quota | str, key: object = None, *, at: datetime | None 
         ErrorStore: If the store does not answer, even with `on_store_error="allow"`, or `overrides` fails.
 
     Example:
-        Read this month and the last::
-
-            this_month = otel_budget.quota_status(monthly, "acme")
-            last_month = otel_budget.quota_status(monthly, "acme", at=this_month.starts_at - timedelta(seconds=1))
+        # Read this month and the last.
+        this_month = otel_budget.quota_status(monthly, "acme")
+        last_month = otel_budget.quota_status(monthly, "acme", at=this_month.starts_at - timedelta(seconds=1))
     """
     active = _find(quota)
     stored_key, moment = active.stored_key(key), None if at is None else _past_moment(at)
@@ -110,11 +110,10 @@ def grant(quota: Quota | str, key: object = None, *, cost_usd: float | Decimal, 
         ErrorStore: If the store does not answer, or `overrides` fails. Call again with the same id.
 
     Example:
-        Prepaid credit, topped up from a payment's webhook::
-
-            credit = Quota(per="user.id", max_cost=0)
-            otel_budget.instrument(service_name="shop", quotas=[credit])
-            otel_budget.grant(credit, "ann", cost_usd=10, id=payment.id)
+        # Prepaid credit, topped up from a payment's webhook.
+        credit = Quota(per="user.id", max_cost=0)
+        otel_budget.instrument(service_name="shop", quotas=[credit])
+        otel_budget.grant(credit, "ann", cost_usd=10, id=payment.id)
     """
     active = _find(quota)
     stored_key, cost = active.stored_key(key), check_grant(cost_usd, id)
@@ -138,9 +137,8 @@ def reset_quota(quota: Quota | str, key: object = None) -> None:
         ErrorStore: If the store does not answer.
 
     Example:
-        Let one user start the day again::
-
-            otel_budget.reset_quota(daily, "ann")
+        # Let one user start the day again.
+        otel_budget.reset_quota(daily, "ann")
     """
     active = _find(quota)
     stored_key = None if key is None else active.stored_key(key)

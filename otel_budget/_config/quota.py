@@ -63,14 +63,13 @@ class Quota:
         ValueError: If an argument is wrong, or there is no limit. The message names the argument.
 
     Example:
-        Each customer may spend $20 a month, and one has $500 from the 15th::
+        # Each customer may spend $20 a month, and one has $500 from the 15th.
+        plans = {"acme": {"max_cost": 500, "reset_day": 15}}
+        monthly = Quota(per="customer.id", window="month", max_cost=20, overrides=plans)
+        otel_budget.instrument(service_name="shop", quotas=[monthly])
 
-            plans = {"acme": {"max_cost": 500, "reset_day": 15}}
-            monthly = Quota(per="customer.id", window="month", max_cost=20, overrides=plans)
-            otel_budget.instrument(service_name="shop", quotas=[monthly])
-
-            with otel_budget.budget(attributes={"customer.id": "acme"}):
-                client.chat.completions.create(...)
+        with otel_budget.budget(attributes={"customer.id": "acme"}):
+            client.chat.completions.create(...)
     """
 
     per: str | None = None
