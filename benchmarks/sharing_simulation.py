@@ -19,7 +19,7 @@ from otel_budget._budgets.wait_queue import Waiter
 from otel_budget._calls.profiles import ModelProfile
 from otel_budget._calls.stops import clearly_more
 from otel_budget._config.limits import Limits
-from otel_budget._usage import Charge, Tokens
+from otel_budget._usage import LineItem, Tokens
 
 CALLS, AT_ONCE, SEEDS = 40, 20, 40
 PROMPT = Demand("model", 1, 1000, 1_250_000, 128_000, 10_000_000, least_output=256)
@@ -63,7 +63,7 @@ def play(lengths, limit, stream):
         if flying:
             now, _, entry, length = heapq.heappop(flying)
             output = min(length, entry.hold.output)
-            ledger.settle(entry, [Charge("model", Tokens(1000, output), PROMPT.cost(output))])
+            ledger.settle(entry, [LineItem("model", Tokens(1000, output), PROMPT.cost(output))])
             profile.answers.append((output, output < length))
             if output < length and entry.hold.may_be_discarded:
                 arrive(length, output)

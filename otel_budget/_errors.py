@@ -170,7 +170,7 @@ class ErrorBusy(ErrorAgent):
 
 
 class ErrorStore(ErrorAgent):
-    """The quota store gave no answer. It is worth a retry.
+    """The quota store gave no answer, or a quota's `overrides` function failed. It is worth a retry.
 
     With `on_store_error="allow"`, model calls go through instead.
 

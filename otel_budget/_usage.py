@@ -87,7 +87,7 @@ class Tokens:
 
 
 @dataclass(slots=True)
-class Charge:
+class LineItem:
     """Usage with its price, in nanodollars."""
 
     model: str

@@ -15,7 +15,7 @@ EXPORTED = {
     *("instrument", "uninstrument", "flush"),
     *("budget", "agent", "current", "record", "check", "BudgetMiddleware"),
     *("Run", "Usage", "Remaining", "Threshold"),
-    *("Quota", "QuotaStatus", "quota_status", "reset_quota"),
+    *("Quota", "QuotaStatus", "quota_status", "reset_quota", "grant", "Charge", "tool"),
     *("session", "Session"),
     *("BudgetSpanProcessor", "FileSpanExporter"),
     *("ErrorAgent", "ErrorBudget", "ErrorMaxTurns", "ErrorMaxTokens", "ErrorLoop"),

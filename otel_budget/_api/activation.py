@@ -86,7 +86,7 @@ def _at_exit(only_private: bool = True) -> None:
     end_open_streams()
     jobs.conclude_pending()
     if not flush_quotas(_EXIT_SECONDS):
-        log_once("unsettled", "The quota store is down at exit. Calls that it holds will be charged their worst case.")
+        log_once("unsettled", "The quota store is down at exit. Calls that it holds will be charged an estimate.")
     state.providers.flush(_EXIT_SECONDS, only_private=only_private)
 
 

@@ -22,7 +22,7 @@ from otel_budget._config import values
 from otel_budget._errors import ErrorAgent
 from otel_budget._telemetry import names
 from otel_budget._telemetry.attributes import usage_attributes
-from otel_budget._usage import Charge, Tokens
+from otel_budget._usage import LineItem, Tokens
 from otel_budget._util.faults import guard
 from otel_budget._util.sync import run_sync
 
@@ -77,7 +77,7 @@ def record(
         limited = accounting.has_cost_limit((*scope.budgets, state.process), reservations) is not None
         charge = charge_for(model or "other", tokens, state.prices.find("", model or ""), cost_limited=limited)
     else:
-        charge = Charge(model or "other", tokens, cost, "user")
+        charge = LineItem(model or "other", tokens, cost, "user")
     accounting.charge_afterwards(scope, reservations, [charge], int(model is not None), "manual", parent)
     attributes = usage_attributes([charge]) | ({names.REQUEST_MODEL: model} if model else {})
     add_span(f"record {model or ''}".strip(), SpanKind.INTERNAL, attributes)

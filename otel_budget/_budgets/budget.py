@@ -36,7 +36,6 @@ class Budget:
     would_stop: ErrorAgent | None = None
     announced = 0.0  # the highest threshold that has been announced
     inherited = False  # made before a fork, in the parent
-    untraced = False
     has_runs = False
     wrapped_up = False  # a turn was sent with tools off, since it had to be the last
     raised = False  # an error has told the program about `stopped`
@@ -45,8 +44,9 @@ class Budget:
     last_worker: int | None = None  # the thread or task that opened the budget, or made the latest call on it
     queue: WaitQueue | None = None  # of the calls that wait for room, once any has
 
-    def __init__(self, kind: str, name: str | None, limits: Limits) -> None:
-        self.kind, self.name, self.limits = kind, name, limits
+    def __init__(self, kind: str, name: str | None, limits: Limits, untraced: bool = False) -> None:
+        """`untraced` marks the one budget of all the calls outside any trace or request."""
+        self.kind, self.name, self.limits, self.untraced = kind, name, limits, untraced
         self.cost = self.input_tokens = self.output_tokens = self.turns = 0
         self.held_cost = self.held_tokens = 0
         self.holds: set[Hold] = set()

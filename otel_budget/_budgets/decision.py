@@ -127,7 +127,7 @@ def _offer(budget: Budget, demand: Demand, floor: int, alone: int, waiter: Waite
     in_use = bool(budget.held_cost or budget.held_tokens)
     if budget.room(demand, None, 1, calls) >= alone:
         return alone
-    equal = budget.room(demand, NOTHING_HELD, _USABLE, calls + len(budget.holds))
+    equal = budget.room(demand, NOTHING_HELD, _USABLE, calls + sum(not hold.deferred for hold in budget.local_holds()))
     # It takes its part of what is free, but waits rather than take much less than the calls in flight have had.
     output = min(max(budget.room(demand, None, _USABLE, calls + in_use), equal * 3 // 4, floor), alone)
     if demand.cut_risk > _AT_RISK and output < alone:

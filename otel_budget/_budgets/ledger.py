@@ -13,7 +13,7 @@ from otel_budget._budgets.hold import Demand, Hold
 from otel_budget._budgets.wait_queue import Waiter
 from otel_budget._config.limits import Limits
 from otel_budget._errors import ErrorAgent
-from otel_budget._usage import Charge
+from otel_budget._usage import LineItem
 from otel_budget._util.background import after_fork, fork_safe_lock
 
 LOCK = fork_safe_lock()
@@ -32,6 +32,8 @@ class Entry:
 
     hold: Hold | None = None
     tight: Budget | None = None  # the budget that lowered the call's answer, if one did
+    job: str | None = None  # the provider's id, for work that goes on after its request
+    is_published = True  # False if `on_charge` is told of it when a quota store is, in whichever process
 
     def __init__(self, budgets: tuple[Budget, ...]) -> None:
         self.budgets = budgets
@@ -61,7 +63,7 @@ def reserve(
 
 
 def settle(
-    entry: Entry, charges: Sequence[Charge], *, sent: bool = True, answer: tuple[str, int] | None = None
+    entry: Entry, charges: Sequence[LineItem], *, sent: bool = True, answer: tuple[str, int] | None = None
 ) -> bool:
     """Replace the hold by the real charges. Returns False if there is no open hold.
 
@@ -172,7 +174,7 @@ def _release(entry: Entry, hold: Hold) -> None:
     _open_entries.discard(entry)
 
 
-def _add(budget: Budget, charges: Sequence[Charge], turns: int) -> None:
+def _add(budget: Budget, charges: Sequence[LineItem], turns: int) -> None:
     for charge in charges:
         tokens = charge.tokens
         budget.cost += charge.cost

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -11,14 +12,15 @@ from opentelemetry.trace import Span, StatusCode, set_span_in_context
 from otel_budget._budgets import ledger
 from otel_budget._budgets.budget import Budget
 from otel_budget._budgets.hold import Demand
-from otel_budget._budgets.quotas.reservation import QuotaReservation, bounded
-from otel_budget._calls import thresholds
+from otel_budget._budgets.quotas.reservation import QuotaReservation
+from otel_budget._budgets.stores.store import bounded
+from otel_budget._calls import charge_records, thresholds
 from otel_budget._calls.scope import Scope
 from otel_budget._calls.state import state
 from otel_budget._errors import ErrorAgent
 from otel_budget._telemetry import names
 from otel_budget._telemetry.metrics import Labels, Metrics
-from otel_budget._usage import Charge
+from otel_budget._usage import LineItem
 from otel_budget._util.faults import guard, log
 
 
@@ -43,7 +45,7 @@ def settle(
     scope: Scope,
     entry: ledger.Entry,
     reservations: Sequence[QuotaReservation],
-    charges: Sequence[Charge],
+    charges: Sequence[LineItem],
     provider: str,
     span: Span,
     *,
@@ -63,6 +65,9 @@ def settle(
         for reservation in reservations:
             if reservation.budgets:
                 reservation.settle(amount, announce, answer)
+    if charges and state.settings.on_charge is not None and entry.is_published:
+        at = reservations[0].accounts[0].called_at if reservations and reservations[0].accounts else time.time()
+        charge_records.publish(charges, at, scope.attributes, entry.job)
     if charges and (metrics := state.providers.metrics()) is not None:
         metrics.count_charges(charges, provider, run_labels(metrics, scope) if scope.run else ())
     for observer in state.observers:
@@ -77,7 +82,7 @@ def settle(
 def charge_afterwards(
     scope: Scope,
     reservations: Sequence[QuotaReservation],
-    charges: Sequence[Charge],
+    charges: Sequence[LineItem],
     turns: int,
     provider: str,
     span: Span,

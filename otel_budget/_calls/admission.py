@@ -92,7 +92,7 @@ class Admission(ledger.Entry):
             for hold in enclosing:
                 hold.calls_inside -= 1
             if (waiting := self._waiting) is not None:
-                waiting.waiter.leave()
+                waiting.end()
                 self._waiting = self._waiter = None
                 self.waited += waiting.seconds
 
@@ -204,8 +204,10 @@ class Admission(ledger.Entry):
         budget, queue = verdict.budget, verdict.queue or verdict.budget.open_queue()
         if verdict.for_arrivals:
             await waiting.for_arrivals(queue)
-        elif not await waiting.for_room(budget, queue):
-            raise self.stop(budget, stops.waited_too_long(budget, self.sizing.request))
+        else:
+            await waiting.show_other_processes(budget, self.reservations)
+            if not await waiting.for_room(budget, queue):
+                raise self.stop(budget, stops.waited_too_long(budget, self.sizing.request))
         if self.reservations:
             self._prepare()  # the balances are stale, and the window may have turned
 

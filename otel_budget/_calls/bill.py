@@ -12,14 +12,14 @@ from otel_budget._formats.endpoint import Endpoint
 from otel_budget._formats.openai_usage import CONTAINER_FEE
 from otel_budget._formats.response_ids import inner_id
 from otel_budget._prices.rates import Rates
-from otel_budget._usage import Charge, Tokens
+from otel_budget._usage import LineItem, Tokens
 
 _LONGEST_PLAIN_ID = 64
 _NEAR = 8  # a limit is near when this many such prompts would use it up
 _OTHER_CURRENCY_DOMAINS = (".ru", ".cn")  # hosts there report roubles or yuan without saying so
 
 
-def charges_for(admission: Admission, hold: Hold, reply: Reply, seen: int, seconds: float) -> list[Charge]:
+def charges_for(admission: Admission, hold: Hold, reply: Reply, seen: int, seconds: float) -> list[LineItem]:
     """`seen` and `seconds` are the output that arrived and the time taken, in case the reply has no usage."""
     sizing = admission.sizing
     request, url = sizing.request, sizing.endpoint.url
@@ -27,7 +27,7 @@ def charges_for(admission: Admission, hold: Hold, reply: Reply, seen: int, secon
     rates = state.prices.for_reply(url, request.model, reply.model or sizing.profile.served, variant)
     tokens, estimated = _tokens_used(admission, reply, seen, seconds)
     if reply.replayed:
-        return [Charge(request.model, tokens, 0, "provider", estimated=estimated)]
+        return [LineItem(request.model, tokens, 0, "provider", estimated=estimated)]
     cost_so_far = 0
     if reply.cost is not None:
         if not _believes_cost(sizing.endpoint, reply):
@@ -83,9 +83,9 @@ def _believes_cost(endpoint: Endpoint, reply: Reply) -> bool:
     return not str(endpoint.attributes.get("server.address")).endswith(_OTHER_CURRENCY_DOMAINS)
 
 
-def worst_case(admission: Admission, hold: Hold) -> Charge:
+def worst_case(admission: Admission, hold: Hold) -> LineItem:
     tokens = Tokens(hold.input_tokens, hold.tokens - hold.input_tokens)
-    return Charge(admission.sizing.request.model, tokens, hold.cost, "estimate", estimated=True)
+    return LineItem(admission.sizing.request.model, tokens, hold.cost, "estimate", estimated=True)
 
 
 def _tool_fees(url: str, reply: Reply) -> int:
@@ -99,7 +99,7 @@ def _tool_fees(url: str, reply: Reply) -> int:
     return fees
 
 
-def _learn(admission: Admission, hold: Hold, reply: Reply, charge: Charge, rates: Rates | None) -> None:
+def _learn(admission: Admission, hold: Hold, reply: Reply, charge: LineItem, rates: Rates | None) -> None:
     sizing = admission.sizing
     if sizing.api.stores_context and reply.id is not None:
         unwrapped = inner_id(reply.id) if len(reply.id) > _LONGEST_PLAIN_ID else None

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from enum import Enum, auto
-from time import perf_counter
+from time import perf_counter, time
 from typing import Any
 
 from opentelemetry.trace import Span
@@ -14,7 +14,7 @@ from opentelemetry.trace import Span
 from otel_budget._budgets import ledger, refusals
 from otel_budget._budgets.budget import NOTHING_HELD, Budget
 from otel_budget._budgets.hold import Hold, OpenReply
-from otel_budget._calls import accounting, bill, charged_calls, failures, profiles, repeats, stops
+from otel_budget._calls import accounting, bill, charge_records, charged_calls, failures, profiles, repeats, stops
 from otel_budget._calls.admission import Admission
 from otel_budget._calls.answer import Answer
 from otel_budget._calls.edits import Edits
@@ -28,7 +28,7 @@ from otel_budget._formats.defaults import default_maximum
 from otel_budget._formats.fields import NOTHING, Json
 from otel_budget._formats.gemini import GEMINI
 from otel_budget._telemetry import names
-from otel_budget._usage import Charge
+from otel_budget._usage import LineItem
 from otel_budget._util.background import garbage
 from otel_budget._util.faults import guard, report_fault
 from otel_budget._util.money import to_usd
@@ -74,7 +74,7 @@ class Call:
         self.edits = Edits(self.admission)
         self.answer = Answer(sizing.api)
         self.span = CallSpan(scope, parent)
-        self.charges: list[Charge] = []
+        self.charges: list[LineItem] = []
         self._endings = itertools.count()
 
     @property
@@ -162,7 +162,7 @@ class Call:
             self.span.span.set_attributes({"otel_budget.resends": self._resends, "otel_budget.resend.cost_usd": wasted})
         return True
 
-    def finish(self, error: BaseException | None = None, charges: Sequence[Charge] | None = None) -> None:
+    def finish(self, error: BaseException | None = None, charges: Sequence[LineItem] | None = None) -> None:
         """Settle and end the span, once. `charges` are for work whose cost is not read from its own reply."""
         if next(self._endings) == 0:
             garbage.run_safely(self._finish, error, charges)
@@ -199,7 +199,7 @@ class Call:
     def _is_unacceptable(self, reply: Reply) -> bool:
         return (reply.cut and self.lowered) or repeats.would_loop(self.admission.budgets, reply.tool_calls())
 
-    def _finish(self, error: BaseException | None, charges: Sequence[Charge] | None) -> None:
+    def _finish(self, error: BaseException | None, charges: Sequence[LineItem] | None) -> None:
         answer, admission = self.answer, self.admission
         tools: tuple[str, ...] = ()
         try:
@@ -223,7 +223,7 @@ class Call:
             if was_sent:
                 self.end_span(error, tools)
 
-    def _settle(self, tools: tuple[str, ...], charges: Sequence[Charge] | None = None) -> None:
+    def _settle(self, tools: tuple[str, ...], charges: Sequence[LineItem] | None = None) -> None:
         """Replace the hold of the latest attempt by its charges. If anything goes wrong, the hold itself is charged."""
         admission = self.admission
         hold, sizing = admission.hold, admission.sizing
@@ -239,7 +239,8 @@ class Call:
                 self.scope, admission, admission.reservations, charges or (), provider, span, answer=length, tools=tools
             )
         except BaseException as fault:
-            ledger.settle(admission, charges or [bill.worst_case(admission, hold)])
+            if ledger.settle(admission, worst_case := [bill.worst_case(admission, hold)]):
+                charge_records.publish(worst_case, time(), self.scope.attributes)
             for reservation in admission.reservations:
                 reservation.lapse()
             if not isinstance(fault, Exception):
@@ -251,7 +252,7 @@ class Call:
         if self.edits.was_rejected and self.phase is Phase.ANSWERED:
             self.edits.accepted()
 
-    def _read_bill(self) -> tuple[list[Charge], tuple[str, int] | None]:
+    def _read_bill(self) -> tuple[list[LineItem], tuple[str, int] | None]:
         """The attempt's charges, and its model and the length of its answer if that tells of later ones."""
         admission, answer = self.admission, self.answer
         reply, sizing, seconds = answer.reply, admission.sizing, perf_counter() - self.sent_at

@@ -15,7 +15,7 @@ from opentelemetry.trace import INVALID_SPAN, Span
 from otel_budget._calls import traces
 from otel_budget._calls.scope import Scope
 from otel_budget._telemetry import names
-from otel_budget._usage import Charge, Tokens
+from otel_budget._usage import LineItem, Tokens
 
 _LATE_SPAN = 5 * 10**9  # nanoseconds by which a span that names its reply may start after the call has ended
 
@@ -37,7 +37,7 @@ class ChargedCall:
     __slots__ = ("at", "charges", "origin", "priced", "reply_id", "tracers")
 
     def __init__(
-        self, tracer: str, origin: Origin, reply_id: str | None, charges: Sequence[Charge], priced: bool
+        self, tracer: str, origin: Origin, reply_id: str | None, charges: Sequence[LineItem], priced: bool
     ) -> None:
         self.at, self.origin, self.reply_id, self.charges = time_ns(), origin, reply_id, charges
         self.tracers: tuple[str, ...] = (tracer,)  # each reports a call once
@@ -47,7 +47,9 @@ class ChargedCall:
 _latest: deque[ChargedCall] = deque(maxlen=1_000)
 
 
-def note_hooked(parent: Span, own: Span, reply_id: str | None, charges: Sequence[Charge], scope: Scope) -> ChargedCall:
+def note_hooked(
+    parent: Span, own: Span, reply_id: str | None, charges: Sequence[LineItem], scope: Scope
+) -> ChargedCall:
     """A hook has charged a call. `own` is its span, and `parent` and `scope` are those in which it was made."""
     origin = Origin(scope.owner, scope.trace_id)
     charged_call = ChargedCall(names.SCOPE, origin, reply_id, charges, own is not INVALID_SPAN)
@@ -57,7 +59,7 @@ def note_hooked(parent: Span, own: Span, reply_id: str | None, charges: Sequence
     return charged_call
 
 
-def note_traced(tracer: str, origin: Origin, reply_id: str | None, charge: Charge) -> None:
+def note_traced(tracer: str, origin: Origin, reply_id: str | None, charge: LineItem) -> None:
     _latest.append(ChargedCall(tracer, origin, reply_id, (charge,), True))
 
 

@@ -22,7 +22,7 @@ from otel_budget._formats.jobs import Job
 from otel_budget._prices.rates import Rates
 from otel_budget._telemetry import names
 from otel_budget._telemetry.attributes import cost_attributes
-from otel_budget._usage import Charge, Tokens
+from otel_budget._usage import LineItem, Tokens
 from otel_budget._util.context import reset
 from otel_budget._util.faults import guard
 from otel_budget._util.money import to_usd
@@ -93,7 +93,7 @@ class PaidTool:
 
     def _end(self, error: BaseException | None) -> None:
         admission, span = self._admission, self._span
-        charges = [Charge("other", Tokens(), self._cost, "user", tool=self.name)]
+        charges = [LineItem("other", Tokens(), self._cost, "user", tool=self.name)]
         try:
             accounting.settle(self._scope, admission, admission.reservations, charges, "tool", span)
         finally:

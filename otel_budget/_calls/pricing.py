@@ -5,7 +5,7 @@ from __future__ import annotations
 from decimal import Decimal
 
 from otel_budget._prices.rates import Rates
-from otel_budget._usage import Charge, Tokens
+from otel_budget._usage import LineItem, Tokens
 
 # What a model with no price is held at, and charged under a cost limit.
 GUESSED_RATES = Rates({"input_mtok": Decimal(15), "output_mtok": Decimal(75)}, "estimate", "")
@@ -19,8 +19,8 @@ def charge_for(
     *,
     estimated: bool = False,
     cost_limited: bool = False,
-) -> Charge:
-    charge = Charge(model, tokens, estimated=estimated)
+) -> LineItem:
+    charge = LineItem(model, tokens, estimated=estimated)
     if rates is not None:
         tier = rates.tier(tokens.input)
         charge.cost, charge.source = tier.cost(tokens), "estimate" if estimated else rates.source

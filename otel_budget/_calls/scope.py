@@ -17,10 +17,10 @@ from otel_budget._calls import traces
 from otel_budget._calls.app_request import REQUEST, AppRequest
 from otel_budget._calls.state import state
 from otel_budget._config.limits import Limits
-from otel_budget._usage import Charge
+from otel_budget._usage import LineItem
 from otel_budget._util.greenlets import inherited
 
-Listener = Callable[[Sequence[Charge], Sequence[str], int], None]  # the charges, the tools asked for, the turns
+Listener = Callable[[Sequence[LineItem], Sequence[str], int], None]  # the charges, the tools asked for, the turns
 
 
 @dataclass(slots=True, eq=False)

@@ -17,7 +17,7 @@ from otel_budget._formats.endpoint import Endpoint
 from otel_budget._formats.prompt import STORED_CONTEXT_TOKENS, Prompt
 from otel_budget._prices import maxima
 from otel_budget._prices.rates import Rates, to_nanos_up
-from otel_budget._usage import Charge, Tokens
+from otel_budget._usage import LineItem, Tokens
 
 _UNKNOWN_MAXIMUM = 262_144
 _WIDELY_ACCEPTED_MAXIMUM = 32_768  # the most that we ask of a model whose own maximum we do not know
@@ -127,6 +127,7 @@ class Sizing:
         if markup != 1:
             picos, output_rate = math.ceil(picos * markup), math.ceil(output_rate * markup)
         likely = self.careful_input or max(tokens - _HIDDEN_PROMPT, 0) // _BYTES_IN_A_TOKEN
+        likely_cost = to_nanos_up(picos) * likely // max(tokens, 1) + prompt.fees + profile.fee
         return Demand(
             request.model,
             turns,
@@ -138,7 +139,7 @@ class Sizing:
             min(output, request.least_output) if lowerable else output,
             known_maximum or stated or _WIDELY_ACCEPTED_MAXIMUM,
             self.careful_input is None,
-            expected_input=(to_nanos_up(picos) * likely // max(tokens, 1) + prompt.fees + profile.fee, likely),
+            expected_input=None if self.endpoint.keeps_generating else (likely_cost, likely),
         )
 
     def measure(self) -> int:
@@ -169,7 +170,7 @@ class Sizing:
         tokens.output = max(tokens.output, min(seen, most_output * self.request.choices))
         return tokens
 
-    def learn(self, reply: Reply, charge: Charge, held_at: Rates | None, billed_at: Rates | None, near: bool) -> None:
+    def learn(self, reply: Reply, charge: LineItem, held_at: Rates | None, billed_at: Rates | None, near: bool) -> None:
         """`near` says that a limit is close, so that the next call may need an exact count of this prompt."""
         profile, tokens = self.profile, charge.tokens
         if billed_at is not None and billed_at is not held_at:

@@ -22,7 +22,7 @@ from otel_budget._telemetry import names
 from otel_budget._telemetry.attributes import usage_attributes
 from otel_budget._telemetry.call_metrics import record_calls
 from otel_budget._telemetry.sdk_versions import add_if_room
-from otel_budget._usage import Charge
+from otel_budget._usage import LineItem
 from otel_budget._util.faults import guard
 
 
@@ -72,7 +72,7 @@ class CallSpan:
         self,
         sizing: Sizing,
         answer: Answer,
-        charges: Sequence[Charge],
+        charges: Sequence[LineItem],
         tools: Sequence[str],
         error: BaseException | None,
     ) -> None:
@@ -87,7 +87,7 @@ class CallSpan:
         self,
         sizing: Sizing,
         answer: Answer,
-        charges: Sequence[Charge],
+        charges: Sequence[LineItem],
         tools: Sequence[str],
         error: BaseException | None,
     ) -> None:
@@ -129,7 +129,7 @@ def _captured_input(sizing: Sizing) -> dict[str, Any]:
 
 
 def ending_attributes(
-    reply: Reply, charges: Sequence[Charge], tools: Sequence[str], error_type: str | None, stop: ErrorAgent | None
+    reply: Reply, charges: Sequence[LineItem], tools: Sequence[str], error_type: str | None, stop: ErrorAgent | None
 ) -> dict[str, Any]:
     attributes = usage_attributes(charges)
     if reply.id:

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from opentelemetry.sdk.trace.export import SpanExporter
 
+from otel_budget._budgets import ledger
 from otel_budget._budgets.budget import Budget
 from otel_budget._budgets.quotas.quota_set import QuotaSet
 from otel_budget._budgets.stores.client import StoreClient
@@ -22,7 +23,7 @@ from otel_budget._prices.price_list import PriceList
 from otel_budget._telemetry.providers import Providers
 from otel_budget._telemetry.trace_files.copier import FileCopier
 from otel_budget._telemetry.trace_files.exporter import FileSpanExporter
-from otel_budget._usage import Charge
+from otel_budget._usage import LineItem
 
 
 class Observer(Protocol):
@@ -30,7 +31,7 @@ class Observer(Protocol):
 
     def activate(self) -> None: ...
 
-    def charged(self, charges: Sequence[Charge]) -> None: ...
+    def charged(self, charges: Sequence[LineItem]) -> None: ...
 
     def stopped(self, budget: Budget | None, error: ErrorAgent) -> None: ...
 
@@ -52,8 +53,7 @@ class State:
         self.settings = Settings()
         self.prices = PriceList({})
         self.quotas: QuotaSet | None = None
-        self.untraced = Budget("trace", None, self.settings.limits)
-        self.untraced.untraced = True
+        self.untraced = Budget("trace", None, self.settings.limits, untraced=True)
         self.process = Budget("process", None, self.settings.limits)
         self._files: list[SpanExporter] = []
         guarding = [guard.store_client for guard in self.guards]
@@ -72,8 +72,8 @@ class State:
             self.providers.configure(self.settings)
             raise
         self.settings, self.prices, self.quotas, self._files, self.configured = settings, prices, quotas, files, True
-        self.untraced.limits = settings.limits
-        self.process.limits = settings.limits.for_child(max_cost=settings.max_process_cost)
+        ledger.set_limits(self.untraced, settings.limits)
+        ledger.set_limits(self.process, settings.limits.for_child(max_cost=settings.max_process_cost))
         if files:
             self.providers.attach(self._file_copier)
         catalog.keep_fresh(settings.refresh_prices)

@@ -2,10 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
-import inspect
-from collections.abc import Awaitable
-from concurrent.futures import Future
 from dataclasses import asdict
 
 from opentelemetry.trace import Span, set_span_in_context
@@ -15,15 +11,14 @@ from otel_budget._budgets.budget import Budget
 from otel_budget._budgets.quotas.active_quota import QuotaBudget
 from otel_budget._budgets.refusals import describe
 from otel_budget._budgets.stores.store import Amount
+from otel_budget._calls.callbacks import notify
 from otel_budget._calls.scope import Scope
 from otel_budget._calls.state import state
 from otel_budget._config.limits import Threshold
 from otel_budget._util.faults import log
 from otel_budget._util.money import format_usd, to_usd
-from otel_budget._util.sync import running_loop
 
 _EVENT = "otel_budget.threshold"
-_running: set[Future[None]] = set()
 
 
 def announce(budget: Budget, span: Span) -> None:
@@ -96,22 +91,6 @@ def _add_event(threshold: Threshold, span: Span) -> None:
 
 
 def _call_back(budget: Budget, threshold: Threshold) -> None:
-    """A coroutine runs on the call's own event loop if there is one, since the app's async clients belong to it."""
-    try:
-        result = budget.limits.on_threshold(threshold) if budget.limits.on_threshold else None
-        if inspect.iscoroutine(result):
-            loop = running_loop() or (budget.loop if isinstance(budget, QuotaBudget) else None)
-            if loop is not None and loop.is_running():
-                _running.add(future := asyncio.run_coroutine_threadsafe(_guarded(result), loop))
-                future.add_done_callback(_running.discard)
-            else:
-                asyncio.run(result)
-    except Exception:
-        log.exception("on_threshold failed")
-
-
-async def _guarded(callback: Awaitable[object]) -> None:
-    try:
-        await callback
-    except Exception:
-        log.exception("on_threshold failed")
+    if budget.limits.on_threshold is not None:
+        loop = budget.loop if isinstance(budget, QuotaBudget) else None
+        notify("on_threshold", budget.limits.on_threshold, threshold, loop)

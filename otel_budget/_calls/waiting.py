@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import logging
 import time
+from collections.abc import Sequence
 
 from otel_budget._budgets.budget import Budget
+from otel_budget._budgets.hold import Demand, Hold
+from otel_budget._budgets.quotas.reservation import QuotaReservation
 from otel_budget._budgets.wait_queue import Waiter, WaitQueue
 from otel_budget._calls.profiles import ModelProfile
 from otel_budget._calls.state import state
@@ -20,13 +23,28 @@ class Waiting:
     """One call's time in the queues, from its first wait until it is admitted or gives up."""
 
     seconds = 0.0  # spent waiting for other calls to end
+    _ticket: QuotaReservation | None = None
 
     def __init__(self, profile: ModelProfile, is_async: bool) -> None:
-        self.waiter = Waiter(is_async)
+        self.waiter, self._is_async = Waiter(is_async), is_async
         self._call_seconds = _USUAL_SECONDS if profile.seconds is None else profile.seconds
         self._skips_queue = not is_async and running_loop() is not None
         self._first: Waiter | None = None
         self._moved_at = time.monotonic()
+
+    async def show_other_processes(self, budget: Budget, reservations: Sequence[QuotaReservation]) -> None:
+        """The first call that waits for a quota takes an empty hold in its store, so that others leave it a share."""
+        if self._ticket is None and budget.queue is not None and budget.queue.has_turn(self.waiter):
+            for reservation in reservations:
+                if budget in reservation.budgets:
+                    hold, self._ticket = Hold(Demand(turns=0), 0), reservation.for_waiting()
+                    hold.deferred = True  # so that nobody waits for it
+                    await self._ticket.reserve(hold, self._is_async)
+
+    def end(self) -> None:
+        self.waiter.leave()
+        if self._ticket is not None:
+            self._ticket.cancel()
 
     async def for_arrivals(self, queue: WaitQueue) -> None:
         """Let the other calls of a `gather` or a thread pool reach the queue, so that the first takes only its share.

@@ -56,7 +56,8 @@ class Quota:
             call is refused with `ErrorStore`.
         optional: Let calls that lack the attribute pass this quota. Otherwise they are refused.
         name: Identifies the quota in the store, in errors and in metrics. The default is like `user.id/day`.
-        on_limit: `"raise"` to enforce the quota, or `"warn"` to try it out. The default is that of `instrument()`.
+        on_limit: `"raise"` to enforce the quota, `"warn"` to try it out, or a function that may make a grant.
+            The default is that of `instrument()`.
         thresholds: The fractions of a limit at which to warn. The default is that of `instrument()`.
 
     Raises:
@@ -83,7 +84,7 @@ class Quota:
     overrides: Mapping[Any, Overrides] | Callable[[str], Overrides | None] | None = None
     optional: bool = False
     name: str | None = None
-    on_limit: Literal["raise", "warn"] | None = None
+    on_limit: Literal["raise", "warn"] | Callable[[Any], object] | None = None
     thresholds: Sequence[float] | float | None = None
 
     def __post_init__(self) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import tomllib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -30,6 +30,7 @@ class Options(LimitOptions, total=False):
     config: str | os.PathLike[str] | None
     max_process_cost: float | None
     max_wait: float
+    on_charge: Callable[[Any], object] | None
     edit_requests: bool
     prices: Mapping[str, PriceOption] | None
     refresh_prices: bool
@@ -52,6 +53,7 @@ class Settings:
     limits: Limits = field(default_factory=Limits)
     max_process_cost: int | None = None
     max_wait: float = 600
+    on_charge: Callable[[Any], object] | None = None
     edit_requests: bool = True
     prices: UserPrices = field(default_factory=dict)
     refresh_prices: bool = False
@@ -89,6 +91,7 @@ _CHECKS: dict[str, values.Check[Any]] = {
     **LIMIT_CHECKS,
     "max_process_cost": values.optional(values.money),
     "max_wait": values.number,
+    "on_charge": values.optional(values.function),
     "edit_requests": values.flag,
     "prices": values.or_empty(check_prices, {}),
     "refresh_prices": values.flag,

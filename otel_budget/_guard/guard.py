@@ -26,16 +26,10 @@ from otel_budget._config.quota import Quota
 from otel_budget._errors import ErrorAgent
 from otel_budget._guard.boot import _otel_budget_boot as boot
 from otel_budget._guard.unnamed import configure_or_wait_for_name, stop_waiting_for_name
-from otel_budget._usage import Charge
+from otel_budget._usage import LineItem
 
 _LIMITS = ("max_cost", "max_turns", "max_total_tokens")
 _ENDLESS = 2**62  # turns: a quota needs some limit, even if it only counts
-
-
-class _Store(SqliteStore):
-    def tidy(self) -> None:
-        if self.path.exists():  # else upkeep would bring a deleted folder back
-            super().tidy()
 
 
 class Guard(QuotaSet):
@@ -52,7 +46,7 @@ class Guard(QuotaSet):
         self._stem = str(folder / self.account)
         place = _keeper_key(folder)
         if place not in state.store_clients:
-            state.store_clients[place] = StoreClient(_Store(folder / "guards.sqlite3", "guard"), lambda: None)
+            state.store_clients[place] = StoreClient(SqliteStore(folder / "guards.sqlite3", "guard"), lambda: None)
         quota = Quota(name=self.account, **{"max_turns": _ENDLESS, **self.limits})
         super().__init__([quota], state.store_clients[place], Limits(thresholds=()), allow_on_error=not self.limits)
 
@@ -68,10 +62,10 @@ class Guard(QuotaSet):
 
     def balance(self) -> QuotaBudget:
         """What all of its processes have used. Raises `StoreFailure`."""
-        budget = self.rules[0].budget("")
-        budget.name = self.name
-        self.read([budget])
-        return budget
+        budgets = [self.quotas[0].budget("")]
+        budgets[0].name = self.name
+        self.read(budgets)
+        return budgets[0]
 
     def note(self, kind: str) -> str | None:
         """What its processes have told: `started`, `stop`, `unpriced`, `unguarded` or `isolated`."""
@@ -80,7 +74,7 @@ class Guard(QuotaSet):
         except OSError:
             return self._notes.get(kind)
 
-    def charged(self, charges: Sequence[Charge]) -> None:
+    def charged(self, charges: Sequence[LineItem]) -> None:
         for charge in charges:
             if charge.unpriced:
                 self._write_note("unpriced", charge.model)
@@ -88,7 +82,7 @@ class Guard(QuotaSet):
     def stopped(self, budget: Budget | None, error: ErrorAgent) -> None:
         """Notes a stop by this guard or by one around it, but not by the program's own limits."""
         for guard in joined():
-            if budget is not None and (budget is guard.twin or getattr(budget, "rule", None) is guard.rules[0]):
+            if budget is not None and (budget is guard.twin or getattr(budget, "quota", None) is guard.quotas[0]):
                 self._write_note("stop", str(error))
             if guard is self:
                 return

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from otel_budget._api import activation
-from otel_budget._budgets.quotas.active_quota import QuotaBudget
 from otel_budget._budgets.quotas.quota_set import QuotaSet
 from otel_budget._budgets.quotas.reservation import QuotaReservation
 from otel_budget._budgets.stores.client import StoreClient
@@ -42,7 +41,7 @@ class UnnamedQuotas(QuotaSet):
         )  # check() reads the reservation through this quota_set
         return quota_set.reservation(attributes, trace_id)
 
-    def conclude(self, job: str, amount: Amount, then: Callable[[QuotaBudget], None]) -> None:
+    def conclude(self, job: str, amount: Amount, on_threshold: Any, on_charged: Any) -> None:
         """It holds no jobs."""
 
 

@@ -10,7 +10,7 @@ from typing import TextIO
 
 from otel_budget._report.summary import Summary
 from otel_budget._report.tally import GROUP_FIELDS, STEP_FIELDS, Row
-from otel_budget._util.text import printable
+from otel_budget._util.csv_cells import csv_cell
 
 
 def write_json(summary: Summary, out: TextIO) -> None:
@@ -50,20 +50,9 @@ def write_csv(summary: Summary, out: TextIO) -> None:
         header, rows = STEP_FIELDS, _steps(summary)
     else:
         header, rows = (summary.by, *GROUP_FIELDS), summary.tally.groups(summary.by)
-    writer.writerow(map(_cell, header))
-    writer.writerows(map(_cell, row.values()) for row in rows)
+    writer.writerow(map(csv_cell, header))
+    writer.writerows(map(csv_cell, row.values()) for row in rows)
 
 
 def _steps(summary: Summary) -> Iterator[Row]:
     return ({field: step[field] for field in STEP_FIELDS} for step in summary.tally.steps())
-
-
-def _cell(value: object) -> object:
-    if isinstance(value, list):
-        value = " ".join(value)
-    if isinstance(value, float):
-        return f"{value:.9f}".rstrip("0").rstrip(".")
-    if isinstance(value, str):
-        text = printable(value)
-        return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text  # else a spreadsheet runs it
-    return value

@@ -7,7 +7,7 @@ from typing import Any
 
 from otel_budget._budgets.budget import Budget
 from otel_budget._telemetry import names
-from otel_budget._usage import Charge, Tokens
+from otel_budget._usage import LineItem, Tokens
 from otel_budget._util.money import to_usd
 
 _UNIT_NAMES = {
@@ -17,7 +17,7 @@ _UNIT_NAMES = {
 } | {"web_searches": "otel_budget.usage.web_searches", "storage_searches": "otel_budget.usage.storage_searches"}
 
 
-def cost_attributes(charges: Sequence[Charge]) -> dict[str, Any]:
+def cost_attributes(charges: Sequence[LineItem]) -> dict[str, Any]:
     """Return what the charges cost together, and how sure that figure is."""
     attributes: dict[str, Any] = {}
     cost = savings = 0
@@ -37,7 +37,7 @@ def cost_attributes(charges: Sequence[Charge]) -> dict[str, Any]:
     return attributes
 
 
-def usage_attributes(charges: Sequence[Charge]) -> dict[str, Any]:
+def usage_attributes(charges: Sequence[LineItem]) -> dict[str, Any]:
     """Return the charges' cost and their token counts."""
     attributes = cost_attributes(charges)
     if charges:

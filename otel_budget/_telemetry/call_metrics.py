@@ -12,12 +12,12 @@ from otel_budget._formats.api import Api
 from otel_budget._formats.endpoint import Endpoint
 from otel_budget._telemetry import names
 from otel_budget._telemetry.metrics import OTHER, Metrics, record_all
-from otel_budget._usage import Charge
+from otel_budget._usage import LineItem
 
 # What decides the labels: the API, the endpoint, the requested and served models, the error, and if it is priced.
 Kind = tuple[Api, Endpoint, str, str | None, str | None, bool]
 # The duration, the time to the first output, the charges, and a context with the call's span.
-Ending = tuple[float, float | None, Sequence[Charge], Context | None]
+Ending = tuple[float, float | None, Sequence[LineItem], Context | None]
 
 
 def record_calls(metrics: Metrics, kind: Kind, endings: list[Ending]) -> None:

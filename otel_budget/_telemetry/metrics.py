@@ -16,7 +16,7 @@ from opentelemetry.trace import INVALID_SPAN, set_span_in_context
 
 from otel_budget._budgets.budget import Budget
 from otel_budget._telemetry import names
-from otel_budget._usage import Charge
+from otel_budget._usage import LineItem
 from otel_budget._util.background import after_fork, fork_safe_lock
 from otel_budget._util.faults import guard
 from otel_budget._util.money import to_usd
@@ -151,14 +151,14 @@ class Metrics:
                 labels += ((label, self.bounded(label, str(attributes[label]))),)
         return labels
 
-    def count_charges(self, charges: Sequence[Charge], provider: str, run_labels: Labels) -> None:
+    def count_charges(self, charges: Sequence[LineItem], provider: str, run_labels: Labels) -> None:
         """Add charges to the cost and token counters."""
         for charge in charges:
             self.later(
                 Metrics._add_charges, (provider, charge.model, charge.source, charge.unpriced, run_labels), charge
             )
 
-    def _add_charges(self, kind: tuple[str, str, str | None, bool, Labels], charges: list[Charge]) -> None:
+    def _add_charges(self, kind: tuple[str, str, str | None, bool, Labels], charges: list[LineItem]) -> None:
         provider, model, source, unpriced, run_labels = kind
         origin = names.COST_SOURCE, source or "none"
         key: Labels = (

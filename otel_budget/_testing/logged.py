@@ -19,7 +19,7 @@ from otel_budget._formats import content
 from otel_budget._formats.api import Reply
 from otel_budget._telemetry import names
 from otel_budget._testing.turns import NoUsage
-from otel_budget._usage import Charge, Tokens
+from otel_budget._usage import LineItem, Tokens
 
 
 def add_answer(reply: Reply, text: str | None, tool_calls: Sequence[Any]) -> None:
@@ -44,7 +44,7 @@ def log_call(model: str, reply: Reply) -> None:
     budgets, tools = (*scope.budgets, state.process), [call.name for call in calls]
     rates = state.prices.find("", model, reply.variant or ())
     provider = (rates and rates.vendor) or "unknown"
-    charges: list[Charge] = []
+    charges: list[LineItem] = []
     if reply.tokens is not None:
         limited = accounting.has_cost_limit(budgets, reservations) is not None
         charges.append(charge_for(model, reply.tokens, rates, reply.cost, cost_limited=limited))

@@ -23,7 +23,7 @@ from otel_budget._testing import logged
 from otel_budget._testing.files import session_files
 from otel_budget._testing.turns import Turn, costs_of, turn_table
 from otel_budget._testing.usage import read_token_usage
-from otel_budget._usage import Charge
+from otel_budget._usage import LineItem
 from otel_budget._util.money import format_usd, to_usd
 from otel_budget._util.text import counted, printable
 
@@ -175,7 +175,7 @@ class Session(Run):
         if used > values.count("n", n):
             raise self._failure(f"took {counted(used, 'turn')}, more than the {n:,} allowed", self._turns())
 
-    def _note(self, charges: Sequence[Charge], tools: Sequence[str], turns: int) -> None:
+    def _note(self, charges: Sequence[LineItem], tools: Sequence[str], turns: int) -> None:
         if charges or turns:
             self._settled.append(Turn(tuple(charges), tuple(tools), bool(turns)))
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from otel_budget._config.prices import PriceOption, check_prices
 from otel_budget._prices.price_list import PriceList
-from otel_budget._usage import Charge
+from otel_budget._usage import LineItem
 from otel_budget._util.money import to_usd
 from otel_budget._util.text import counted, plain_table, shortened, usd
 
@@ -15,7 +15,7 @@ _MOST_ROWS = 30
 _BAR = 10
 
 
-class NoUsage(Charge):
+class NoUsage(LineItem):
     """A call that was logged without counts."""
 
 
@@ -23,7 +23,7 @@ class NoUsage(Charge):
 class Turn:
     """One row of a session: a model call, or another charge."""
 
-    charges: Sequence[Charge]  # none if the call failed, or has not ended
+    charges: Sequence[LineItem]  # none if the call failed, or has not ended
     tools: Sequence[str] = ()
     is_turn: bool = True  # embeddings and recorded charges are not
     open: bool = False
@@ -58,7 +58,7 @@ def costs_of(turns: Sequence[Turn], model_costs: Mapping[str, PriceOption] | Non
     prices = {} if model_costs is None else check_prices("model_costs", model_costs)
     quota_set = PriceList(prices)
 
-    def cost(charge: Charge, is_turn: bool) -> int | None:
+    def cost(charge: LineItem, is_turn: bool) -> int | None:
         if model_costs is None or not (is_turn or charge.tokens.input or charge.tokens.output):
             return None if charge.unpriced else charge.cost
         prefix = max(filter(charge.model.lower().startswith, prices), key=len, default=None)

@@ -13,7 +13,7 @@ from otel_budget._budgets.budget import Budget
 from otel_budget._budgets.decision import Send
 from otel_budget._budgets.hold import UNLIMITED, Demand
 from otel_budget._config.limits import Limits
-from otel_budget._usage import Charge, Tokens
+from otel_budget._usage import LineItem, Tokens
 from tests.core.helpers import collect, failure, open_holds
 
 
@@ -43,7 +43,7 @@ def end_somehow(rng, entry, demand):
     hold = entry.hold
     ending = rng.choice(["answered", "in full", "failed", "never sent"])
     output = hold.output if ending == "in full" else rng.randint(0, hold.output)
-    charge = Charge("model", Tokens(demand.input_tokens, output * demand.choices), demand.cost(output))
+    charge = LineItem("model", Tokens(demand.input_tokens, output * demand.choices), demand.cost(output))
     billed = ending in ("answered", "in full")
     assert ledger.settle(entry, [charge] * billed, sent=ending != "never sent", answer=("model", output))
     assert not ledger.settle(entry, [charge])

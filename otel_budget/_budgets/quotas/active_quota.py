@@ -142,7 +142,6 @@ class QuotaBudget(Budget):
     """
 
     balance = _EMPTY
-    calls_in_flight = 0  # the open holds of all processes, without those of jobs or of the call that asked
     loop: asyncio.AbstractEventLoop | None = None  # where its call was settled
 
     def __init__(
@@ -153,12 +152,15 @@ class QuotaBudget(Budget):
         limits: Limits,
         balance: Balance = _EMPTY,
         loop: asyncio.AbstractEventLoop | None = None,
+        asking: Hold | None = None,
     ) -> None:
+        """`asking` is the hold of the call that got these sums, which leave it out."""
+        self._asking = asking
         Budget.__init__(self, "quota", name, limits)
         self.quota, self.account, self.quota_key = quota, account, account.key or None
         self.resets_at = utc_time(balance.resets_at or account.ends_at)
         if balance is not _EMPTY:
-            self.balance, self.loop, self.calls_in_flight = balance, loop, balance.calls_in_flight
+            self.balance, self.loop = balance, loop
             self.cost, self.input_tokens, self.turns, self.held_cost, self.held_tokens = balance[:5]
         if quota.has_waiters:
             self.queue = quota.store_client.wait_queues.get(account[:3])
@@ -169,12 +171,14 @@ class QuotaBudget(Budget):
     def window_start(self) -> int:
         return self.balance.starts_at or self.account.window
 
-    def with_balance(self, balance: Balance, loop: asyncio.AbstractEventLoop | None = None) -> QuotaBudget:
+    def with_balance(
+        self, balance: Balance, loop: asyncio.AbstractEventLoop | None = None, asking: Hold | None = None
+    ) -> QuotaBudget:
         """The same account with these sums, and with their grants added to its cost limit."""
         account, limits = self.account, self.limits
         if account.max_cost is not None and limits.max_cost != (most := account.max_cost + balance.granted):
             limits = self.quota.limits_with(most, account.max_tokens, account.max_turns)
-        return QuotaBudget(self.quota, self.name, account, limits, balance, loop)
+        return QuotaBudget(self.quota, self.name, account, limits, balance, loop, asking)
 
     def note_settled(self, balance: Balance, loop: asyncio.AbstractEventLoop | None) -> QuotaBudget | None:
         """Take in the store's answer to a settle. Returns the account with those sums if it has reached a threshold.
@@ -204,11 +208,6 @@ class QuotaBudget(Budget):
         if self.answers is not None:
             self.quota.answers.put(self.account[1:3], self.answers)
 
-    @property
-    def rule(self) -> ActiveQuota:
-        """The name for `quota` that the guard still uses."""
-        return self.quota
-
     def wake(self) -> None:
         if self.quota.has_waiters and (queue := self.quota.store_client.wait_queues.get(self.account[:3])) is not None:
             queue.wake()
@@ -220,14 +219,19 @@ class QuotaBudget(Budget):
     def local_holds(self) -> list[Hold]:
         return [lease.hold for lease in self._leases()]
 
+    def calls_elsewhere(self) -> int:
+        return max(self.balance.calls_in_flight - len(self._leases()), 0)
+
     def worth_waiting_for(self, worker: int | None) -> bool:
         """The store hears late of holds that will not end soon, so this process's own are taken off its count."""
         ignored = sum(not lease.marked_idle and not lease.hold.worth_waiting_for(worker) for lease in self._leases())
-        return self.balance.busy_holds > ignored
+        return bool(self.held_cost or self.held_tokens) and self.balance.busy_holds > ignored
 
     def _leases(self) -> list[Lease]:
         return [
             lease
             for lease in self.quota.store_client.leases.copy().values()
-            if lease.hold.open and any(account[:3] == self.account[:3] for account in lease.accounts)
+            if lease.hold.open
+            and lease.hold is not self._asking
+            and any(account[:3] == self.account[:3] for account in lease.accounts)
         ]

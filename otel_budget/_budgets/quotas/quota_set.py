@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
+import math
+import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -63,18 +66,32 @@ class QuotaSet:
                 reservation.missing = _missing_attribute(quota)
         return reservation
 
-    def conclude(self, job: str, amount: Amount, then: Callable[[QuotaBudget], None]) -> None:
-        """Charge the accounts that hold a job, whoever asks. `then` gets the open ones that are at a threshold."""
+    def conclude(
+        self,
+        job: str,
+        amount: Amount,
+        on_threshold: Callable[[QuotaBudget], None],
+        on_charged: Callable[[Mapping[str, Any], float], None] | None,
+    ) -> None:
+        """Charge the accounts that hold a job, whoever asks. If there are any, the functions are called.
+
+        `on_threshold` gets each open account that is at a threshold. `on_charged` gets the accounts' keys, by the
+        name of their attribute, and a time in their windows.
+        """
         loop = running_loop()
 
-        def charged(account: Account, balance: Balance) -> None:
-            for quota in self.quotas:
+        def charged(accounts: Sequence[tuple[Account, Balance]]) -> None:
+            keys: dict[str, str] = {}
+            at = time.time()
+            for (account, balance), quota in itertools.product(accounts, self.quotas):
                 if quota.name == account.quota:
+                    keys |= {quota.definition.per: account.key} if quota.definition.per else {}
+                    has_ended, at = 0 < balance.resets_at <= time.time(), min(at, (balance.resets_at or math.inf) - 1)
                     with suppress(ErrorStore):  # the charge is in the store, and only its thresholds are missed
-                        budget = quota.budget(account.key)
-                        has_ended = 0 < balance.resets_at <= budget.account.called_at
-                        if not has_ended and (near_limit := budget.note_settled(balance, loop)) is not None:
-                            then(near_limit)
+                        if not has_ended and (near := quota.budget(account.key).note_settled(balance, loop)):
+                            on_threshold(near)
+            if accounts and on_charged is not None:
+                on_charged(keys, at)
 
         self.store_client.conclude(job, bounded(*amount), charged, wait=loop is None and not self.dry_run)
 
@@ -94,13 +111,7 @@ class QuotaSet:
         """Replace each budget in the list by one with the store's sums. Raises `StoreFailure`."""
         if budgets:
             balances = self.store_client.run(lambda store: store.read([budget.account for budget in budgets]))
-            for budget, balance in zip(budgets, balances, strict=True):  # Guard.balance() keeps the old object
-                vars(budget).update(vars(budget.with_balance(balance)))
-
-    @property
-    def rules(self) -> list[ActiveQuota]:
-        """The name for `quotas` that the guard and deferred jobs still use."""
-        return self.quotas
+            budgets[:] = map(QuotaBudget.with_balance, budgets, balances)
 
 
 def activate(definitions: Sequence[Quota], policy: Limits, store_client: StoreClient) -> list[ActiveQuota]:

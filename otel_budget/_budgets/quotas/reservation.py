@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 from otel_budget._budgets.hold import Hold
 from otel_budget._budgets.quotas.active_quota import QuotaBudget
@@ -12,8 +13,6 @@ from otel_budget._budgets.stores.client import Lease, StoreClient
 from otel_budget._budgets.stores.store import Account, Amount, Balance, Job, StoreFailure, bounded
 from otel_budget._errors import ErrorAgent, ErrorStore
 from otel_budget._util.sync import running_loop
-
-__all__ = ["QuotaReservation", "bounded", "store_error"]
 
 OnThreshold = Callable[[QuotaBudget, Amount], None]  # gets an account that is at a threshold, and what was just added
 
@@ -48,8 +47,10 @@ class QuotaReservation:
         accounts = self.accounts
         if self.dry_run:
             accounts = [account._replace(max_cost=None, max_tokens=None, max_turns=None) for account in accounts]
-        elif not hold.turns:  # then turns that are past their limit do not stand in its way
-            accounts = [account._replace(max_turns=None) for account in accounts]
+        elif not (hold.turns and hold.cost):  # a limit that is passed does not stop a call that takes none of it
+            lifted: dict[str, Any] = {} if hold.turns else {"max_turns": None}
+            lifted |= {} if hold.cost else {"max_cost": None}
+            accounts = [account._replace(**lifted) for account in accounts]
         hold_id = self._hold_id = client.new_id()
         amount = self._held = bounded(hold.cost, hold.tokens, hold.turns)
         expected, lease = bounded(*hold.expected(0)), client.lease_seconds
@@ -72,9 +73,16 @@ class QuotaReservation:
         else:
             self._hold_id = None
         for position, balance in enumerate(balances):
-            self.budgets[position] = self.budgets[position].with_balance(balance.without(amount) if held else balance)
+            others = balance.without(amount) if held else balance
+            self.budgets[position] = self.budgets[position].with_balance(others, asking=hold)
         self.answered = True
         return held
+
+    def for_waiting(self) -> QuotaReservation:
+        """A second reservation on the same accounts. While it holds nothing, other processes count it as a call."""
+        ticket = QuotaReservation(self._client, dry_run=False, allow_on_error=True)
+        ticket.budgets, ticket.accounts = list(self.budgets), self.accounts
+        return ticket
 
     async def withdraw(self, is_async: bool) -> None:
         """Give the hold back before the call's next attempt, which would otherwise wait for it."""

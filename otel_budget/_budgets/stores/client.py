@@ -120,8 +120,10 @@ class StoreClient:
             if settlement.on_settled is not None:
                 settlement.on_settled(balances, settlement.amount)
 
-    def conclude(self, job: str, amount: Amount, on_charged: Callable[[Account, Balance], None], *, wait: bool) -> None:
-        """Like `settle`, for a job. `on_charged` gets each account that was charged."""
+    def conclude(
+        self, job: str, amount: Amount, on_charged: Callable[[list[tuple[Account, Balance]]], None], *, wait: bool
+    ) -> None:
+        """Like `settle`, for a job. `on_charged` gets the accounts that were charged."""
         accounts: list[Account] = []
 
         def step(wait: bool) -> list[Balance]:
@@ -133,8 +135,7 @@ class StoreClient:
             return [balance for _, balance in charged]
 
         def concluded(balances: list[Balance], _amount: Amount) -> None:
-            for account, balance in zip(accounts, balances, strict=True):
-                on_charged(account, balance)
+            on_charged(list(zip(accounts, balances, strict=True)))
 
         self.settle(Settlement(self.new_id(), (), amount, concluded, step), wait=wait, reserved=True)
 

@@ -8,9 +8,9 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import nullcontext, suppress
 from functools import partial
-from queue import SimpleQueue
 from typing import TypeVar
 
+from otel_budget._util.background import GreenSafeQueue
 from otel_budget._util.faults import guard
 from otel_budget._util.sync import running_loop
 
@@ -23,7 +23,7 @@ class ThreadPool:
     """Runs jobs in a few threads. Unlike the standard library's, it still takes jobs after the main thread ends."""
 
     def __init__(self) -> None:
-        self._jobs: SimpleQueue[Callable[[], object]] = SimpleQueue()
+        self._jobs: GreenSafeQueue[Callable[[], object]] = GreenSafeQueue()
         self._idle: list[None] = []  # one item for each thread that waits for a job
         self._threads = 0
 

@@ -87,8 +87,6 @@ class SqliteStore:
                 time.sleep(0.002)  # lets waiting calls in
             self._file.run(lambda _: None, checkpoint=True)
 
-    tidy = clean_up  # the name that the guard still uses
-
     def read(self, accounts: Sequence[Account], *, wait: bool = True) -> list[Balance]:
         name = self._names.account
         return self._file.run(lambda transaction: transaction.read(list(map(name, accounts)), accounts), wait)

@@ -17,7 +17,7 @@ from otel_budget._formats.api import Reply
 from otel_budget._formats.batches import BATCH_RATES, BATCH_RESULTS, BATCHES
 from otel_budget._formats.endpoint import Endpoint
 from otel_budget._formats.fields import Json, as_object, as_objects, as_text, parse_json
-from otel_budget._usage import Charge, Tokens
+from otel_budget._usage import LineItem, Tokens
 from otel_budget._util.faults import report_fault
 from otel_budget._util.recent import Recent
 
@@ -37,13 +37,13 @@ class BatchFetch(Fetch):
     def __init__(self, endpoint: Endpoint, key: str, *, lines: bool) -> None:
         super().__init__(BATCH_RESULTS, endpoint)
         self._key, self._reads_lines = key, lines
-        self.charges: list[Charge] = []
+        self.charges: list[LineItem] = []
         self._batch = batch_of_file.get(key, key)
         self._limited = (
             accounting.has_cost_limit((*self.scope.budgets, state.process), accounting.reservations_for(self.scope))
             is not None
         )
-        self._total: list[Charge] = []  # of every line, whereas `charges` leaves out those that were read before
+        self._total: list[LineItem] = []  # of every line, whereas `charges` leaves out those that were read before
         self._requests: WorstCase | None = None
 
     def read_line(self, number: int, text: bytes) -> bool:
@@ -114,9 +114,9 @@ class BatchFetch(Fetch):
             if ended:
                 job.conclude()
         elif self.charges:
-            self.charge_here(self.charges[0].model, self.charges)
+            self.charge_here(f"{key}:{charged_lines.get(self._key, _ALL)}", self.charges[0].model, self.charges)
 
-    def _price(self, key: str, reply: Reply, requests: int) -> Iterator[Charge]:
+    def _price(self, key: str, reply: Reply, requests: int) -> Iterator[LineItem]:
         job = pending.get(key)
         limited = self._limited if job is None else job.call.admission.cost_limit is not None
         used: list[tuple[str, Tokens]] = [(reply.model or "", reply.tokens)] if reply.tokens else []
@@ -168,12 +168,12 @@ def forget() -> None:
         memory.clear()
 
 
-def _add(totals: list[Charge], charges: Iterable[Charge]) -> None:
+def _add(totals: list[LineItem], charges: Iterable[LineItem]) -> None:
     """Keeps one charge for each model."""
     for charge in charges:
         total = next((known for known in totals if known.model == charge.model), None)
         if total is None:
-            totals.append(total := Charge(charge.model, Tokens(), 0, charge.source, charge.unpriced))
+            totals.append(total := LineItem(charge.model, Tokens(), 0, charge.source, charge.unpriced))
         total.cost += charge.cost
         total.cache_savings += charge.cache_savings
         total.tokens.add(charge.tokens)

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from time import perf_counter
+from typing import Any
 
 from opentelemetry.trace import INVALID_SPAN
 
+from otel_budget._budgets.budget import Budget
 from otel_budget._budgets.hold import OpenReply
 from otel_budget._budgets.stores.store import JOB_SECONDS, Amount
-from otel_budget._calls import thresholds
+from otel_budget._calls import charge_records, thresholds
 from otel_budget._calls.answer import Answer
 from otel_budget._calls.call import Call, Phase
 from otel_budget._calls.deferred.batch_size import BatchSizing
@@ -22,7 +24,7 @@ from otel_budget._calls.state import state
 from otel_budget._errors import ErrorAgent
 from otel_budget._formats.api import Api, Reply
 from otel_budget._formats.response_ids import inner_id
-from otel_budget._usage import Charge
+from otel_budget._usage import LineItem
 from otel_budget._util.background import after_fork, fork_safe_lock, garbage
 from otel_budget._util.faults import guard
 from otel_budget._util.recent import Recent
@@ -30,8 +32,9 @@ from otel_budget._util.recent import Recent
 _MOST_PENDING = 10_000
 
 pending: dict[str, Job] = {}  # by the provider's id, oldest first
-_concluded: Recent[str, Amount] = Recent()  # what the quota stores have been told of each job
+_concluded: Recent[str, Sequence[LineItem]] = Recent()  # what the quota stores have been told of each job
 _charged_at: Recent[str, float] = Recent(100_000)  # by the id of a response
+_submitted_with: Recent[str, Mapping[str, Any]] = Recent()  # the attributes of each job's runs
 lock = fork_safe_lock()
 
 
@@ -43,8 +46,8 @@ class Job:
 
     def __init__(self, call: Call, results_api: Api) -> None:
         self.call, self._results_api, self._is_batch = call, results_api, call.admission.sizing.is_batch
-        self.charges: list[Charge] = []  # of a batch, as its results are read
-        self.totals: list[Charge] = []  # to charge in their place, should they never be
+        self.charges: list[LineItem] = []  # of a batch, as its results are read
+        self.totals: list[LineItem] = []  # to charge in their place, should they never be
         self.longest_prompt: int | None = None
         self._has_ended = False
 
@@ -88,8 +91,8 @@ class Job:
             call.finish(error)
         elif _charged_at.get(key, 0) > call.sent_at:  # a poll got there before the stream did
             self._hand_over_quotas(key)
-            if (amount := _concluded.get(key)) is not None:
-                _tell_stores(call.scope, key, amount)
+            if (charges := _concluded.get(key)) is not None:
+                _tell_stores(call.scope, key, charges)
             call.finish(error, charges=())
         elif reply.finish_reasons:
             _charged_at.put(key, perf_counter())
@@ -119,23 +122,26 @@ class Job:
     def _hand_over_quotas(self, key: str) -> None:
         call = self.call
         reservations, call.admission.reservations = call.admission.reservations, ()
+        call.admission.job = key
+        call.admission.is_published = len(reservations) <= len(state.guards)
+        _submitted_with.put(key, call.scope.attributes)
         for reservation in reservations:
             reservation.defer(
                 key, lambda budget, amount: thresholds.announce_for_quota(call.scope, call.span.span, budget, amount)
             )
 
 
-def conclude_quotas(scope: Scope, key: str, charges: Sequence[Charge]) -> None:
+def conclude_quotas(scope: Scope, key: str, charges: Sequence[LineItem]) -> None:
     """`charges` are all that the job used. They replace its hold on the quotas that it was submitted under, if any."""
     quota_sets = state.quota_sets()
     if quota_sets and key not in _concluded:
-        guess = any(rule.limits.max_cost is not None for quota_set in quota_sets for rule in quota_set.rules)
-        amount = Amount(
-            sum(GUESSED_RATES.cost(one.tokens) if guess and one.source is None else one.cost for one in charges),
-            sum(one.tokens.input + one.tokens.output for one in charges),
-        )
-        _concluded.put(key, amount)
-        _tell_stores(scope, key, amount)
+        if any(quota.limits.max_cost is not None for quota_set in quota_sets for quota in quota_set.quotas):
+            charges = [
+                replace(one, cost=GUESSED_RATES.cost(one.tokens), source="estimate") if one.source is None else one
+                for one in charges
+            ]
+        _concluded.put(key, charges)
+        _tell_stores(scope, key, charges)
 
 
 def mark_charged(key: str) -> bool:
@@ -159,11 +165,18 @@ def forget() -> None:
     _charged_at.clear()
 
 
-def _tell_stores(scope: Scope, key: str, amount: Amount) -> None:
+def _tell_stores(scope: Scope, key: str, charges: Sequence[LineItem]) -> None:
+    amount = Amount(sum(one.cost for one in charges), sum(one.tokens.input + one.tokens.output for one in charges))
+
+    def publish(keys: Mapping[str, Any], at: float) -> None:
+        """Of all the processes that see the usage, the store tells only the first that it has charged it."""
+        charge_records.publish(charges, at, _submitted_with.get(key) or keys, key)
+
+    def announce(budget: Budget) -> None:
+        thresholds.announce_for_quota(scope, INVALID_SPAN, budget, amount)
+
     for quota_set in state.quota_sets():
-        quota_set.conclude(
-            key, amount, lambda budget: thresholds.announce_for_quota(scope, INVALID_SPAN, budget, amount)
-        )
+        quota_set.conclude(key, amount, announce, None if quota_set in state.guards else publish)
 
 
 def _give_up_on_old() -> None:

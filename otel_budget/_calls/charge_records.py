@@ -1,0 +1,75 @@
+"""The record of each charge that `on_charge` receives."""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+from otel_budget._calls.callbacks import notify
+from otel_budget._calls.state import state
+from otel_budget._usage import LineItem
+from otel_budget._util.money import to_usd
+
+
+@dataclass(frozen=True, slots=True)
+class Charge:
+    """What the `on_charge` function receives, once for each charge, whether or not its trace is sampled.
+
+    A call that used several models, or took several billed attempts, has a charge for each.
+
+    Attributes:
+        id: Unique. For a batch or a background response, it is the same in every process.
+        time: When the call was made, in UTC. This decides its quota window.
+        cost_usd: The cost, which is a whole number of nanodollars.
+        model: The model that was requested, or None for a tool or a recorded cost.
+        tool: The name of a paid tool, or None.
+        input_tokens: All input tokens, cached ones included.
+        output_tokens: All output tokens, reasoning included.
+        cache_read_tokens: The part of the input that was read from the cache.
+        cache_write_tokens: The part of the input that was written to the cache.
+        estimated: Whether the counts or the price are ours, because the provider's never came or are not known.
+        attributes: Those of the enclosing runs, such as a user's id.
+
+    Example:
+        def save(charge):
+            database.insert(charge.id, charge.time, charge.attributes["user.id"], charge.cost_usd)
+
+        otel_budget.instrument(on_charge=save)
+    """
+
+    id: str
+    time: datetime
+    cost_usd: float
+    model: str | None
+    tool: str | None
+    input_tokens: int
+    output_tokens: int
+    cache_read_tokens: int
+    cache_write_tokens: int
+    estimated: bool
+    attributes: Mapping[str, Any]
+
+
+def publish(items: Sequence[LineItem], at: float, attributes: Mapping[str, Any], job: str | None = None) -> None:
+    """`at` is in Unix seconds, and `job` is the provider's id for deferred work."""
+    if (function := state.settings.on_charge) is None:
+        return
+    for number, item in enumerate(items):
+        tokens = item.tokens
+        charge = Charge(
+            uuid.uuid4().hex if job is None else f"{job}/{number}",
+            datetime.fromtimestamp(at, UTC),
+            to_usd(item.cost),
+            None if item.model == "other" else item.model,
+            item.tool,
+            tokens.input,
+            tokens.output,
+            tokens.cache_read,
+            tokens.cache_write,
+            item.estimated or item.source == "estimate",
+            dict(attributes),
+        )
+        notify("on_charge", function, charge)
