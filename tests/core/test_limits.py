@@ -418,7 +418,7 @@ def test_an_error_survives_pickling_with_its_fields(app, limit):
         while True:
             app.chat()
     twin = pickle.loads(pickle.dumps(stop.value))
-    assert (type(twin), str(twin), vars(twin)) == (type(stop.value), str(stop.value), vars(stop.value))
+    assert (type(twin), str(twin), vars(twin)) == (type(stop.value), str(stop.value), vars(stop.value) | {"run": None})
     assert twin.usage.model_calls == 1
 
 

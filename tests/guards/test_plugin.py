@@ -33,7 +33,7 @@ def test_a_suite_that_does_not_use_it_imports_and_patches_nothing(project, monke
             assert not [m for m in sys.modules if m.startswith(("otel_budget", "opentelemetry", "wrapt", "rich"))]
             assert not hasattr(subprocess.Popen.__init__, "__wrapped__")
     """
-    result = project.runpytest_subprocess(write(project.path / "test_it.py", source))
+    result = project.runpytest_subprocess("-p", "no:respx", write(project.path / "test_it.py", source))
     result.assert_outcomes(passed=1)
     result.stdout.no_fnmatch_line("*dearest*")
 

@@ -276,6 +276,22 @@ class TestOpenAIBatches:
         one, thousand = costs(telemetry)
         assert thousand == pytest.approx(1000 * one)
 
+    @pytest.mark.parametrize("submitted_here", [True, False])
+    def test_one_long_prompt_among_short_ones_is_priced_by_its_own_line(self, app, provider, submitted_here):
+        def result(size):
+            body = {"model": "gpt-5.4", "usage": {"prompt_tokens": size, "completion_tokens": 100}}
+            return {"custom_id": "a", "response": {"status_code": 200, "body": body}}
+
+        usage = {"input_tokens": 403_000, "output_tokens": 400}
+        ended = batch(model="gpt-5.4", usage=usage, request_counts={"completed": 4}, output_file_id="file_2")
+        results = json_lines(map(result, [400_000, 1000, 1000, 1000]))
+        script(provider, *[batch("validating")] * submitted_here, ended, results)
+        with otel_budget.budget() as run:
+            if submitted_here:
+                app.openai.batches.create(input_file_id="f", endpoint="/v1/chat/completions", completion_window="24h")
+            app.openai.files.content(app.openai.batches.retrieve("batch_1").output_file_id).read()
+        assert run.usage.total_cost_usd == pytest.approx((400_000 * 2.5 + 1125 + 3 * (1250 + 750)) / 1e6)
+
     def test_a_list_charges_only_what_was_submitted_here(self, app, provider, telemetry):
         older = batch(**totals(100), id="batch_0", output_file_id="file_9")
         script(provider, batch("validating"), {"data": [batch(**totals(2)), older], "has_more": False})

@@ -234,7 +234,7 @@ class OwnSettings(QuotaFixtures):
             reservation = state.quotas.reservation({}, 0)
             state.quotas.store_client.store.settle("h", reservation.accounts, Amount(), job=Job("batch", Amount(5)))
             state.quotas.read(reservation.budgets)
-            assert reservation.budgets[0].calls_in_flight == 2
+            assert reservation.budgets[0].balance.calls_in_flight == 2
 
 
 class BillingContract(Grants, BillingDays, History, OwnSettings):

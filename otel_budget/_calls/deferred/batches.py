@@ -26,6 +26,7 @@ _ALL = sys.maxsize
 
 charged_lines: Recent[str, int] = Recent(100_000)  # of each batch's results
 batch_of_file: Recent[str, str] = Recent()  # by the id of its results
+_charged_by_totals: Recent[str, int] = Recent()  # by the same id: a cost that the lines may yet show to be too low
 
 
 class BatchFetch(Fetch):
@@ -72,6 +73,11 @@ class BatchFetch(Fetch):
             if ended:
                 charged_lines.put(self._key, _ALL)
                 conclude_quotas(self.scope, self._batch, self._total)
+            if (charged := _charged_by_totals.get(self._key)) is not None:
+                more = sum(charge.cost for charge in self._total) - charged if ended and self._total else 0
+                self.charges = (
+                    [LineItem(self._total[0].model, Tokens(), more, self._total[0].source)] if more > 0 else []
+                )
             self._charge(self._batch, ended)
         elif self._key:
             self._read_status(self._key, document, listed=False)
@@ -89,6 +95,9 @@ class BatchFetch(Fetch):
         if stated and results != key and self._may_span_tiers(key, totals):
             if (job := pending.get(key)) is not None:
                 job.totals = charges
+            elif not listed and results not in _charged_by_totals and results not in charged_lines:
+                _charged_by_totals.put(results, sum(charge.cost for charge in charges))
+                self.charge_here(key, charges[0].model, charges)
             stated = False
         if known := stated or BATCHES.did_nothing(batch):
             conclude_quotas(self.scope, key, charges)
@@ -164,7 +173,7 @@ class ResultsReader(StreamReader):
 
 
 def forget() -> None:
-    for memory in (charged_lines, batch_of_file, measured_files):
+    for memory in (charged_lines, batch_of_file, _charged_by_totals, measured_files):
         memory.clear()
 
 
