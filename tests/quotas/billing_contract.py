@@ -224,6 +224,14 @@ class OwnSettings(QuotaFixtures):
         assert [type(error) for error in in_parallel(app.chat, 5)] == [ErrorBudget] * 5
         assert [threshold.fraction for threshold in seen] == [0.9]
 
+    def test_its_own_on_limit_function_can_top_it_up(self, enforce, app, provider):
+        def top_up(error):
+            grant(error.quota, error.key, cost_usd=0.018, id="trial credit")
+
+        enforce(Quota(per="user.id", max_cost=0, on_limit=top_up))
+        assert until_refused(user("ann")(lambda: app.chat(max_tokens=600))).limit == 0.018
+        assert provider.bill.requests == 2
+
     def test_one_quota_is_enforced_in_a_program_that_is_a_dry_run(self, enforce, app):
         enforce(Quota(max_turns=1, name="tried"), Quota(max_turns=3, on_limit="raise"), on_limit="warn")
         assert until_refused(app.chat).limit == 3
