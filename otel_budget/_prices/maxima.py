@@ -7,6 +7,8 @@ from functools import lru_cache
 
 # The first match wins. A model that is not here is bounded by its context window.
 _MAXIMA = {
+    r"gpt-realtime-[2-9](?!\d)": 32_000,
+    r"gpt-realtime|gpt-4o(-mini)?-realtime": 4_096,
     r"gpt-3\.?5|gpt-4-(turbo|vision|\d{4}-preview)|gpt-4o-2024-05-13|claude-3-(haiku|sonnet|opus)": 4_096,
     r"gpt-4(-0\d{3})?$|claude-3[-.]5|gemini-(1\.5|2\.0)": 8_192,
     r"gpt-4o|gpt-4\.5|gpt-audio|gpt-5[\d.]*-chat": 16_384,
@@ -15,7 +17,7 @@ _MAXIMA = {
     r"gpt-4\.1|o1-preview|gemini-.*-image": 32_768,
     r"claude-(sonnet|haiku|opus)-4[-.]5|claude-sonnet-4(-0|[-@]2025|$)": 64_000,
     r"claude-(3[-.]7|[a-z]+-(4[-.][6-9]|5|latest)(?!\d)|mythos-preview)": 128_000,
-    r"o1-mini|gemini-(2\.5|3|omni|robotics|(pro|flash|flash-lite)-latest)|nova-2-(lite|pro)": 65_536,
+    r"o1-mini|gemini-(2\.5|3|live|4-live|omni|robotics|(pro|flash|flash-lite)-latest)|nova-2-(lite|pro)": 65_536,
     r"o[134](-|$)|codex-mini": 100_000,
     r"gpt-5-pro": 272_000,
     r"openai\.gpt-6\.1": 131_072,  # on Bedrock
