@@ -10,6 +10,7 @@ from functools import partial
 import wrapt
 
 from otel_budget._calls.state import state
+from otel_budget._calls.uncounted import LIVE_APIS
 from otel_budget._errors import ErrorAgent
 from otel_budget._prices import catalog
 from otel_budget._util.faults import log
@@ -23,11 +24,17 @@ class Sdk:
     module: str  # whose import triggers the hook
     hook: str | None  # the module in this package whose `install(module)` does it
     is_essential: bool = False  # without the hook, its calls would pass uncounted
+    is_refused: bool = False  # we cannot count its calls, so under a limit the hook refuses them
+
+    @property
+    def is_transport(self) -> bool:
+        """Whether it is a general HTTP or WebSocket library."""
+        return self.hook is not None and self.hook.startswith(("http.", "websockets."))
 
     @property
     def calls_models(self) -> bool:
         """Whether importing it is a sign that the program will call a model."""
-        return self.hook is None or not self.hook.startswith(("http.", "sdks.bedrock"))
+        return not (self.is_transport or self.is_refused or self.hook == "sdks.bedrock")
 
 
 SDKS = (
@@ -36,6 +43,14 @@ SDKS = (
     Sdk("urllib3", "urllib3", "http.urllib3", is_essential=True),
     Sdk("aiohttp", "aiohttp", "http.aiohttp", is_essential=True),
     Sdk("urllib", "urllib.request", "http.urllib", is_essential=True),
+    Sdk("aiohttp", "aiohttp", "websockets.aiohttp", is_essential=True),
+    Sdk("websockets", "websockets.sync.client", "websockets.websockets", is_essential=True),
+    Sdk("websockets", "websockets.asyncio.client", "websockets.websockets", is_essential=True),
+    Sdk("websockets", "websockets.legacy.client", "websockets.websockets", is_essential=True),
+    Sdk("websockets", "websockets.trio.client", "websockets.websockets", is_essential=True),
+    Sdk("httpx2", "httpx2.websockets._api", "websockets.unread"),
+    Sdk("dspy", "dspy._vendor.lm15.transports", "sdks.lm15", is_essential=True),
+    Sdk("lm15", "lm15.transports", "sdks.lm15", is_essential=True),
     Sdk("openai", "openai", "sdks.stainless"),
     Sdk("anthropic", "anthropic", "sdks.stainless"),
     Sdk("groq", "groq", "sdks.stainless"),
@@ -54,7 +69,16 @@ SDKS = (
     Sdk("cohere", "cohere.core.http_client", "sdks.retrying"),
     Sdk("ollama", "ollama", None),
     Sdk("litellm", "litellm", "sdks.litellm", is_essential=True),
+    Sdk("xai-sdk", "xai_sdk", "sdks.grpc", is_essential=True, is_refused=True),
+    Sdk("google-generativeai", "google.ai.generativelanguage_v1beta", "sdks.grpc", is_essential=True, is_refused=True),
+    Sdk("google-cloud-aiplatform", "google.cloud.aiplatform_v1", "sdks.grpc", is_essential=True, is_refused=True),
+    Sdk("google-cloud-aiplatform", "google.cloud.aiplatform_v1beta1", "sdks.grpc", is_essential=True, is_refused=True),
+    Sdk("aws-sdk-bedrock-runtime", "aws_sdk_bedrock_runtime.client", "sdks.smithy", is_essential=True, is_refused=True),
+    Sdk("curl_cffi", "curl_cffi.requests", "http.unread", is_refused=True),
+    Sdk("niquests", "niquests", "http.unread", is_refused=True),
+    Sdk("websocket-client", "websocket._core", "websockets.unread", is_refused=True),
 )
+SKIPPABLE = (*dict.fromkeys(sdk.name for sdk in SDKS), LIVE_APIS)  # what `skip_sdks` may name
 
 outcomes: dict[str, str | None] = {}  # for each SDK seen: None if it is hooked, or else why not
 _wanted = False

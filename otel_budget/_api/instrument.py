@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from typing import Any, Unpack
 
-from otel_budget._adapters.registry import SDKS, require_hooks
+from otel_budget._adapters.registry import SKIPPABLE, require_hooks
 from otel_budget._api import activation
 from otel_budget._calls import traces
 from otel_budget._calls.state import state
@@ -32,10 +32,9 @@ def instrument(**settings: Unpack[Options]) -> None:
         otel_budget.instrument(max_cost=2.00, max_process_cost=100)
     """
     loaded = load_settings(settings)
-    known = dict.fromkeys(sdk.name for sdk in SDKS)
     for name in loaded.skip_sdks:
-        if name not in known:
-            raise SettingError(f"skip_sdks must name some of {', '.join(known)}, not {name!r}")
+        if name not in SKIPPABLE:
+            raise SettingError(f"skip_sdks must name some of {', '.join(SKIPPABLE)}, not {name!r}")
     with activation.lock:
         skipped = state.settings.skip_sdks
         state.configure(loaded)

@@ -7,6 +7,7 @@ import importlib
 import os
 import platform
 import sys
+import warnings
 from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
@@ -16,6 +17,7 @@ import click
 
 from otel_budget._adapters import registry
 from otel_budget._calls.state import state
+from otel_budget._calls.uncounted import LIVE_APIS
 from otel_budget._cli.settings import config_option, load, without_secrets
 from otel_budget._cli.store import NoStoreYet, opened_store
 from otel_budget._config.quota import Quota
@@ -31,7 +33,12 @@ Rows = list[tuple[str, str]]
 
 _PROBLEM = "PROBLEM: "
 _STALE_DAYS = 90
-_DISTRIBUTIONS = {"cerebras": "cerebras-cloud-sdk"}  # where it differs from the name in `skip_sdks`
+_SKIPPED = "skipped, by skip_sdks"
+_REFUSED = "refused under a limit, unless named in skip_sdks"
+# Where the distribution's name is not the one in `skip_sdks`.
+_DISTRIBUTIONS = {"cerebras": "cerebras-cloud-sdk", "google-generativeai": "google-ai-generativelanguage"}
+_OPTIONAL_MODULES = "websockets.trio.client", "httpx2.websockets._api"
+_UNHOOKED = "pycurl", "httpx-ws"
 
 
 @click.command()
@@ -47,7 +54,7 @@ def doctor(config: Path | None) -> None:
     except click.ClickException as error:
         settings, in_force = Settings(), [("settings", _PROBLEM + error.message)]
     sections = {
-        "SDKs": _sdks(settings),
+        **_clients(settings),
         "Settings": in_force,
         "Prices": _prices(settings),
         "Telemetry": _telemetry(settings),
@@ -59,32 +66,52 @@ def doctor(config: Path | None) -> None:
     sys.exit(any(text.startswith(_PROBLEM) for rows in sections.values() for _, text in rows))
 
 
-def _sdks(settings: Settings) -> Rows:
+def _clients(settings: Settings) -> dict[str, Rows]:
     os.environ.setdefault("LITELLM_LOCAL_MODEL_COST_MAP", "True")  # or its import goes to the network
     registry.hook_sdks()
-    rows, absent = [], []
+    sections: dict[str, Rows] = {"SDKs": [], "HTTP and WebSocket libraries": [], "Not counted": []}
+    sdks, transports, uncounted = sections.values()
+    absent = []
     for name in dict.fromkeys(sdk.name for sdk in registry.SDKS):
-        try:
-            label = f"{name} {metadata.version(_DISTRIBUTIONS.get(name, name))}"
-        except metadata.PackageNotFoundError:
-            absent.append(name)
-            continue
-        if name in settings.skip_sdks:
-            rows.append((label, "skipped, by skip_sdks"))
-            continue
-        failures = [_import_failure(sdk.module) for sdk in registry.SDKS if sdk.name == name]
-        unknown = "this version has none of the modules that are hooked"
-        trouble = next(filter(None, failures), None) or registry.outcomes.get(name, unknown)
-        rows.append((label, "hooked" if trouble is None else f"{_PROBLEM}not hooked: {without_secrets(trouble)}"))
-    return [*rows, ("not installed", ", ".join(absent))] if absent else rows
+        sdk = next(sdk for sdk in registry.SDKS if sdk.name == name)
+        if (label := _label(name)) is None:
+            absent += [] if sdk.is_refused else [name]
+        else:
+            rows = uncounted if sdk.is_refused else transports if sdk.is_transport else sdks
+            rows.append((label, _SKIPPED if name in settings.skip_sdks else _hook_status(sdk)))
+    sdks += [("not installed", ", ".join(absent))] if absent else []
+    uncounted += [(label, "not hooked, so no limit sees it") for name in _UNHOOKED if (label := _label(name))]
+    is_skipped = LIVE_APIS in settings.skip_sdks
+    uncounted.append((LIVE_APIS, _SKIPPED if is_skipped else f"{_REFUSED}: those billed by the minute, WebRTC and SIP"))
+    return sections
+
+
+def _label(name: str) -> str | None:
+    """The name and the version, or None if it is not installed."""
+    if name in sys.stdlib_module_names:
+        return name
+    try:
+        return f"{name} {metadata.version(_DISTRIBUTIONS.get(name, name))}"
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _hook_status(sdk: registry.Sdk) -> str:
+    failures = [_import_failure(part.module) for part in registry.SDKS if part.name == sdk.name]
+    unknown = "this version has none of the modules that are hooked"
+    if trouble := next(filter(None, failures), None) or registry.outcomes.get(sdk.name, unknown):
+        return f"{_PROBLEM}not hooked: {without_secrets(trouble)}"
+    return f"model calls are {_REFUSED}" if sdk.is_refused else "hooked"
 
 
 def _import_failure(module: str) -> str | None:
-    """A module that is absent belongs to another version of its SDK."""
+    """A module that is absent belongs to another version of its SDK, and an optional one may lack what it needs."""
     try:
-        importlib.import_module(module)
+        with warnings.catch_warnings(action="ignore"):
+            importlib.import_module(module)
     except Exception as error:
-        if not (isinstance(error, ModuleNotFoundError) and f"{module}.".startswith(f"{error.name}.")):
+        is_absent = isinstance(error, ModuleNotFoundError) and f"{module}.".startswith(f"{error.name}.")
+        if not is_absent and not (isinstance(error, ImportError) and module in _OPTIONAL_MODULES):
             return f"its import fails with {type(error).__name__}: {error}"
     return None
 

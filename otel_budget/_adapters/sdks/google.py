@@ -7,12 +7,10 @@ import pkgutil
 import sys
 from contextlib import suppress
 from functools import partial
-from importlib.util import find_spec
 from typing import Any
 
 from otel_budget._adapters.http.sdk_call import Hint, SdkCall
 from otel_budget._adapters.sdks import stainless
-from otel_budget._adapters.sdks.websockets import warn_when_opened
 from otel_budget._calls.scope import watching
 from otel_budget._util.patch import Args, for_both, patch
 from otel_budget._util.sync import drive
@@ -30,10 +28,6 @@ def install(module_name: str) -> None:
         patch(client, "_build_request", _note_path)
         patch(client, "_request", _REQUEST[False])
         patch(client, "_async_request", _REQUEST[True])
-        warn_when_opened(importlib.import_module(f"{module_name}.live").AsyncLive, "connect", "Gemini Live")
-        if find_spec(sockets := f"{module_name}._interactions_websocket"):
-            opener = importlib.import_module(sockets).InteractionWebSocketConnectionContext
-            warn_when_opened(opener, "_open", "Gemini's live Interactions API")
 
 
 def _note_path(wrapped: Any, _client: Any, args: Args, kwargs: dict[str, Any]) -> Any:

@@ -9,7 +9,6 @@ from functools import lru_cache
 from typing import Any
 
 from otel_budget._adapters.http.sdk_call import Hint, SdkCall, announced, as_json
-from otel_budget._adapters.sdks.websockets import warn_if_limited, warn_when_opened
 from otel_budget._adapters.unwrap import stop_behind
 from otel_budget._calls import attempts
 from otel_budget._calls.answer import Receiver
@@ -58,11 +57,10 @@ def install(module_name: str) -> None:
         patch(handler, "get", _REQUEST[is_async])
     logger = module("litellm_core_utils.litellm_logging").Logging
     patch(logger, "pre_call", _announce)
-    patch(logger, "update_environment_variables", _warn_of_realtime)
-    # Only the relay to a provider's own socket. For other providers litellm posts each turn, which is counted.
-    relay = getattr(module("responses.streaming_iterator"), "ResponsesWebSocketStreaming", None)
-    warn_when_opened(relay, "bidirectional_forward", "litellm's live Responses API")
-    patch(module("llms.custom_httpx.llm_http_handler").BaseLLMHTTPHandler, "_handle_error", _keep_our_error)
+    requests = module("llms.custom_httpx.llm_http_handler")
+    patch(requests.BaseLLMHTTPHandler, "_handle_error", _keep_our_error)
+    if hasattr(requests, "_rust_responses_websocket_enabled"):
+        patch(requests, "_rust_responses_websocket_enabled", _connect_through_python)
     mapper = module("litellm_core_utils.exception_mapping_utils").exception_type
     for name, user in list(sys.modules.items()):  # each has imported it by name
         if name.partition(".")[0] == module_name:
@@ -112,11 +110,9 @@ def _request(is_async: bool, wrapped: Any, _handler: Any, args: Args, kwargs: Js
     return drive(SdkCall(hint, as_json).run(wrapped, args, kwargs, is_async), is_async)
 
 
-def _warn_of_realtime(wrapped: Any, logger: Any, args: Args, kwargs: Json) -> Any:
-    """Every way to start a session passes here, whichever provider's handler then connects."""
-    if (provider := kwargs.get("custom_llm_provider")) and "realtime" in str(getattr(logger, "call_type", "")):
-        warn_if_limited(f"litellm's Realtime API for {provider}")
-    return wrapped(*args, **kwargs)
+def _connect_through_python(wrapped: Any, _owner: Any, args: Args, kwargs: Json) -> Any:
+    """A Responses WebSocket that native code opened would pass our hooks."""
+    return not watching() and wrapped(*args, **kwargs)
 
 
 def _send_through_python(wrapped: Any, _owner: Any, args: Args, kwargs: Json) -> Any:

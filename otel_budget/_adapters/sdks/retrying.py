@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 from otel_budget._adapters.http.sdk_call import Hint, SdkCall, as_json, current_sdk_call
-from otel_budget._adapters.sdks.sessions import warn_of_sessions
 from otel_budget._calls.scope import watching
 from otel_budget._util.patch import Args, patch
 from otel_budget._util.sync import drive
@@ -24,7 +23,6 @@ def install(module_name: str) -> None:
     for is_async, method in enumerate(methods):
         owner, name = method.split(".")
         patch(getattr(sys.modules[module_name], owner), name, partial(_request, hint, bool(is_async)))
-    warn_of_sessions(module_name.partition(".")[0])
 
 
 def _request(hint: Hint, is_async: bool, wrapped: Any, _client: Any, args: Args, kwargs: dict[str, Any]) -> Any:

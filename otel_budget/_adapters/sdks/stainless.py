@@ -10,7 +10,6 @@ from typing import Any
 from opentelemetry.trace import INVALID_SPAN, NonRecordingSpan
 
 from otel_budget._adapters.http.sdk_call import Hint, SdkCall, inside_sdk
-from otel_budget._adapters.sdks.sessions import warn_of_sessions
 from otel_budget._calls.call import Call
 from otel_budget._calls.scope import watching
 from otel_budget._calls.state import state
@@ -27,7 +26,6 @@ def install(sdk: str) -> None:
     patch(module.SyncAPIClient, "request", _REQUEST[False])
     patch(module.AsyncAPIClient, "request", _REQUEST[True])
     patch(module.BaseClient, "_build_request", _note_body)
-    warn_of_sessions(sdk)
 
 
 @lru_cache(maxsize=64)

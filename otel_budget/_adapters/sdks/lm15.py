@@ -1,0 +1,96 @@
+"""The hook for lm15, the client with its own sockets that DSPy bundles and uses by default."""
+
+from __future__ import annotations
+
+import copy
+import sys
+from collections.abc import AsyncIterator, Iterable, Mapping
+from functools import partial
+from typing import Any
+
+from otel_budget._adapters.http.bodies import Form
+from otel_budget._adapters.http.client import Edited, HttpRequest
+from otel_budget._adapters.http.exchange import intercept, may_matter
+from otel_budget._calls.streams.body import StreamBody
+from otel_budget._calls.streams.reader import StreamReader
+from otel_budget._util.patch import Args, patch
+from otel_budget._util.sync import drive, driven
+
+
+def install(module_name: str) -> None:
+    transports = sys.modules[module_name]
+    patch(transports.StdlibTransport, "stream", partial(_hook, False))
+    patch(transports.StdlibAsyncTransport, "_do_stream", partial(_hook, True))
+
+
+def _hook(is_async: bool, wrapped: Any, _transport: Any, args: Args, kwargs: dict[str, Any]) -> Any:
+    request = Lm15Request(args[0] if args else kwargs["request"], wrapped, is_async)
+    if not may_matter(request.method, request.target):
+        return wrapped(*args, **kwargs)
+    return drive(intercept(request), is_async)
+
+
+class _Headers(dict[str, str]):
+    """Those of a response, whose names we only ask for in lower case."""
+
+    def __init__(self, pairs: Iterable[tuple[str, str]]) -> None:
+        super().__init__((name.lower(), value) for name, value in pairs)
+
+
+class Lm15Request(HttpRequest):
+    """A request at the transport. Its body is always bytes, and the transport decompresses the response."""
+
+    def __init__(self, request: Any, send: Any, is_async: bool) -> None:
+        self.native, self._send, self.is_async, self.method = request, send, is_async, request.method
+        self.origin = "/".join(request.url.split("/", 3)[:3])
+        self.target = request.url.removeprefix(self.origin)
+
+    def headers(self) -> Mapping[str, str]:
+        return _Headers(self.native.headers)
+
+    def content_at_hand(self) -> bytes | None:
+        return bytes(self.native.body)
+
+    async def read_body(self) -> bytes | Form | None:
+        return self.content_at_hand()
+
+    async def send(self, edited: Edited | None) -> Any:
+        request = self.native
+        if edited is not None:
+            replaced = edited.headers | {"content-length": str(len(edited.content))}
+            request = copy.copy(request)
+            request.url, request.body = self.origin + edited.target, edited.content
+            request.headers = [pair for pair in request.headers if pair[0].lower() not in replaced]
+            request.headers += replaced.items()
+        return await self._send(request) if self.is_async else self._send(request)
+
+    def response_headers(self, response: Any) -> Mapping[str, str]:
+        return _Headers(response.headers)
+
+    async def read(self, response: Any) -> tuple[Any, bytes]:
+        content = await response.read() if self.is_async else response.read()
+        return self._like(response, _one_chunk(content) if self.is_async else [content], lambda: None), content
+
+    async def watch(self, response: Any, reader: StreamReader) -> Any:
+        body = StreamBody(reader, response, self.is_async)
+        return self._like(response, body, body.close)
+
+    def _like(self, response: Any, chunks: Any, on_close: Any) -> Any:
+        """A new response with these chunks, which closes the original when it is closed."""
+
+        async def release(_is_consumed: bool) -> None:
+            on_close()
+            await response.aclose() if self.is_async else response.close()
+
+        return type(response)(
+            status=response.status,
+            reason=response.reason,
+            headers=response.headers,
+            http_version=response.http_version,
+            chunks=chunks,
+            release=driven(release, self.is_async),
+        )
+
+
+async def _one_chunk(content: bytes) -> AsyncIterator[bytes]:
+    yield content

@@ -1,0 +1,178 @@
+"""Stands between a program and its connection to a live API, whichever library made that connection."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import queue
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from otel_budget._calls.call import refuse_if_limited
+from otel_budget._calls.live.session import LiveSession
+from otel_budget._calls.scope import here
+from otel_budget._errors import ErrorAgent
+from otel_budget._formats.fields import Json, as_object, parse_json
+from otel_budget._util.sync import run_sync
+
+CLOSED = object()  # from `receive`: every message has been delivered, and the library can say how the connection ended
+_CLOSING_SECONDS = 2.0
+
+_readers: set[asyncio.Task[None]] = set()
+
+
+class _Refused(NamedTuple):
+    """Tells whoever waits for an answer that the request for it was refused."""
+
+    error: ErrorAgent
+
+
+class Relay:
+    """Has each outgoing message admitted, and reads incoming ones ahead of the program, into a queue.
+
+    So a response is seen to begin and is charged even while the program is busy, say with a tool that calls a model.
+    A subclass gives the library's own operations. For a sync library the coroutines never suspend.
+    """
+
+    def __init__(self, session: LiveSession, is_async: bool) -> None:
+        self._session, self.is_async = session, is_async
+        self._inbox: Any = asyncio.Queue() if is_async else queue.SimpleQueue()
+        self._sending: Any = asyncio.Lock() if is_async else threading.Lock()  # keeps messages in order
+        self._reader: Any = None
+        self._starting = threading.Lock()
+        self._refusal: ErrorAgent | None = None  # of the latest message
+        self._has_cancelled = False
+
+    async def raw_send(self, text: str) -> None:
+        raise NotImplementedError
+
+    async def raw_receive(self) -> tuple[Any, object]:
+        """The library's message, and its data. Raises, or gives `CLOSED` as the data, when no more will come."""
+        raise NotImplementedError
+
+    async def raw_close(self) -> None:
+        raise NotImplementedError
+
+    async def call(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return await method(*args, **kwargs) if self.is_async else method(*args, **kwargs)
+
+    async def send(self, data: object, send_unchanged: Callable[[], Any]) -> None:
+        self._start_reader()
+        message = _parsed(data)
+        await self.call(self._sending.acquire)
+        try:
+            for outgoing in await self._admit(message):
+                await (self.call(send_unchanged) if outgoing is message else self.raw_send(json.dumps(outgoing)))
+        finally:
+            self._sending.release()
+
+    async def receive(self, timeout: float | None) -> Any:
+        """The library's next message, or `CLOSED`. Raises a limit's error, or `TimeoutError`."""
+        self._start_reader()
+        while isinstance(item := await self._next(timeout), _Refused):
+            if item.error is self._refusal:  # or else the program has gone on to something that fits
+                raise item.error
+        if item is CLOSED:
+            self._inbox.put_nowait(CLOSED)
+            if self._session.stop is not None:
+                raise self._session.stop
+        elif isinstance(item, ErrorAgent):
+            raise item
+        return item
+
+    async def close(self, close: Callable[[], Any]) -> Any:
+        """When it returns, every response has been charged."""
+        try:
+            result = await self.call(close)
+            if self._reader is not None and self._reader is not self._current_worker():
+                if self.is_async:
+                    await asyncio.wait([self._reader], timeout=_CLOSING_SECONDS)
+                else:
+                    self._reader.join(_CLOSING_SECONDS)
+            return result
+        finally:
+            self._session.close()
+
+    async def _admit(self, message: Json) -> list[Json]:
+        try:
+            outgoing = await self._session.sending(message)
+        except ErrorAgent as error:
+            if self._refusal is None and not self._session.is_answering:
+                self._refusal = error  # frameworks send from a task whose errors they only log
+                self._inbox.put_nowait(_Refused(error))
+            raise
+        self._refusal = None
+        return outgoing
+
+    async def _next(self, timeout: float | None) -> Any:
+        if self.is_async:
+            return await (self._inbox.get() if timeout is None else asyncio.wait_for(self._inbox.get(), timeout))
+        try:
+            return self._inbox.get(timeout=None if timeout is None else max(timeout, 0))
+        except queue.Empty:
+            raise TimeoutError(f"timed out in {timeout:.1f}s") from None
+
+    def _current_worker(self) -> object:
+        return asyncio.current_task() if self.is_async else threading.current_thread()
+
+    def _start_reader(self) -> None:
+        with self._starting:
+            if self._reader is None and self.is_async:
+                self._reader = asyncio.create_task(self._read())
+                _readers.add(self._reader)
+                self._reader.add_done_callback(_readers.discard)
+            elif self._reader is None:
+                self._reader = threading.Thread(target=lambda: run_sync(self._read()), name="otel-budget-live")
+                self._reader.daemon = True
+                self._reader.start()
+
+    async def _read(self) -> None:
+        session, ending = self._session, None
+        try:
+            while True:
+                try:
+                    message, data = await self.raw_receive()
+                except Exception as error:  # the library raises it again for the program
+                    ending = error
+                    return
+                if (item := await self._inspect(message, data)) is not None:
+                    self._inbox.put_nowait(item)
+                if data is CLOSED:
+                    return
+                if session.stop is not None:
+                    await self._wind_down()
+        finally:
+            session.close(ending)
+            self._inbox.put_nowait(CLOSED)
+
+    async def _inspect(self, message: Any, data: object) -> Any:
+        """What the program gets for this message, if anything."""
+        session = self._session
+        try:
+            is_for_program, stop = await session.received(_parsed(data))
+            return stop or (message if is_for_program else None)
+        except Exception as fault:
+            try:
+                refuse_if_limited(here()[0], "", fault)
+            except ErrorAgent as error:
+                session.stop = error
+                session.close(error)
+            return message
+
+    async def _wind_down(self) -> None:
+        """Cancel the response in progress if the API can, and close the connection once its usage has come."""
+        session = self._session
+        with suppress(Exception):  # it has closed already
+            if not session.is_answering:
+                await self.raw_close()
+            elif session.protocol.cancellation is not None and not self._has_cancelled:
+                self._has_cancelled = True
+                await self.raw_send(json.dumps(session.protocol.cancellation))
+
+
+def _parsed(data: object) -> Json:
+    if isinstance(data, str):
+        data = data.encode(errors="replace")
+    return as_object(parse_json(bytes(data)) if isinstance(data, bytes | bytearray | memoryview) else None)

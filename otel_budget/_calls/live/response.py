@@ -1,0 +1,77 @@
+"""One response of a live session, from the moment that money is held for it until it is charged."""
+
+from __future__ import annotations
+
+from time import perf_counter
+
+from otel_budget._calls.call import Call, Phase
+from otel_budget._errors import ErrorAgent
+from otel_budget._formats.api import Request
+from otel_budget._formats.fields import Json
+from otel_budget._formats.live import Conversation, Size, VoiceRequest, estimate_usage
+from otel_budget._util.faults import guard
+
+
+class LiveResponse:
+    """A `Call` whose hold can come long before the server begins to answer, if it ever does."""
+
+    is_complete = False  # but for its usage, which may not come
+    is_in_the_way = False  # another call is waiting for the room that this one holds
+    key: str | None = None  # of the request for it
+
+    def __init__(self, call: Call, conversation: Conversation | None) -> None:
+        self.call, self._conversation = call, conversation
+        self._added_before = self._context = Size()
+        self.note_conversation()
+
+    @property
+    def request(self) -> Request:
+        return self.call.admission.sizing.request
+
+    def note_conversation(self) -> None:
+        """What the conversation has now is this response's input."""
+        if self._conversation is not None:
+            self._added_before, self._context = self._conversation.added, self._conversation.size
+
+    def begin(self) -> None:
+        """The server has begun it. For a response that nobody asked for, its span starts here."""
+        call = self.call
+        if call.phase is Phase.NEW:
+            self.note_conversation()
+            call.sent_at = perf_counter()
+            call.start_span()
+        call.follow(self)
+        call.answer.needs_every_event = True
+
+    def read(self, event: Json) -> None:
+        answer = self.call.answer
+        with guard("reading a reply"):  # one that cannot be read is charged an estimate
+            answer.api.read_event(event, answer.reply)
+        if answer.first_output_at is None and answer.reply.parts:
+            answer.first_output_at = perf_counter()
+
+    def end(self, error: BaseException | None = None) -> ErrorAgent | None:
+        """Charge it, or give the hold back if it was never asked for or begun. Returns the error for a cut answer."""
+        call, request, reply = self.call, self.request, self.call.answer.reply
+        hold, maximum = call.admission.hold, call.admission.maximum
+        if isinstance(request, VoiceRequest) and self._conversation is not None and hold is not None:
+            if reply.tokens is None and call.phase in (Phase.SENT, Phase.ANSWERED):
+                request.expected = estimate_usage(request, self._context, reply, hold.output or 2**31)
+            if reply.tokens is not None and maximum is not None and not request.lowerable:
+                reply.cut = reply.tokens.output >= maximum  # Gemini does not say
+            if (tokens := reply.tokens or request.expected) is not None and request.joins_conversation:
+                is_measure = reply.tokens is not None and request.reads_conversation
+                self._conversation.add_response(tokens, self._added_before if is_measure else None)
+        call.finish(error)
+        return call.answer.stop
+
+    def reject(self, code: str | None) -> None:
+        """The server will not answer the request, so it is free."""
+        self.call.phase, self.call.answer.reply.error = Phase.FAILED, code
+        self.call.finish()
+
+    def can_end_without(self, worker: int | None) -> bool:
+        return True  # the session reads its socket whether the caller does or not
+
+    def read_ahead(self, only_if_idle: bool) -> None:
+        self.is_in_the_way = True

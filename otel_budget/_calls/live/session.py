@@ -1,0 +1,320 @@
+"""Makes a call of each response in a live session, whether the client asks for it or the server starts it."""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+from opentelemetry.trace import Span
+
+from otel_budget._budgets.budget import Budget
+from otel_budget._calls.call import Call, never, refuse_if_limited
+from otel_budget._calls.live.response import LiveResponse
+from otel_budget._calls.scope import Scope, here, surroundings
+from otel_budget._calls.sizing import Sizing
+from otel_budget._calls.state import state
+from otel_budget._calls.uncounted import LIVE_APIS, is_limited, refuse_uncounted
+from otel_budget._errors import ErrorAgent, ErrorMaxTurns
+from otel_budget._formats.api import Api, Request
+from otel_budget._formats.endpoint import Endpoint
+from otel_budget._formats.fields import NOTHING, Json, error_code
+from otel_budget._formats.live import LiveProtocol, Received, Sent, Signal, Size, VoiceRequest
+
+QUIET_SECONDS = 2.0  # after this long with no input, the server is not about to answer by itself
+_UNANSWERED_SECONDS = 30.0  # for a server that may pass over a request in silence
+_POLL_SECONDS = 0.05
+
+
+class LiveSession:
+    """The calls of one connection. It does no I/O: `Relay` shows it each message, and sends what it returns.
+
+    Input that the server may answer by itself goes out only while the *standby* holds that answer's worst case.
+    The standby becomes the response's call once the server begins, and is given back when the input goes quiet.
+    """
+
+    stop: ErrorAgent | None = None  # the server began a response that did not fit, so the connection must close
+
+    def __init__(self, protocol: LiveProtocol, endpoint: Endpoint, is_async: bool) -> None:
+        self.protocol, self._endpoint, self._is_async = protocol, endpoint, is_async
+        self._opened_in, self._own_runs = here(), surroundings()[0]
+        self._place = self._opened_in  # where the latest message was sent from
+        self._lock = threading.RLock()  # for a sender, the reader and the timer; never held while a call waits
+        self._standby: LiveResponse | None = None
+        self._requested: list[LiveResponse] = []
+        self._running: dict[str | None, LiveResponse] = {}
+        self._setup_limit: tuple[Budget | None, int | None] = None, None  # who fixed the session's maximum, and at what
+        self._input_at = self._event_at = time.monotonic()
+        self._timer: threading.Thread | None = None
+        self._is_closed = False
+
+    @property
+    def is_answering(self) -> bool:
+        return bool(self._requested or self._unfinished())
+
+    async def sending(self, message: Json) -> list[Json]:
+        """What to send for a client's message, once any response that it can cause is held. Raises if none fits."""
+        if self.stop is not None:
+            raise self.stop
+        self._place = self._senders_place()
+        try:
+            return await self._admit(message)
+        except ErrorAgent:
+            raise
+        except Exception as fault:
+            refuse_if_limited(self._place[0], "", fault)
+            return [message]
+
+    def unsent(self) -> None:
+        """The latest request did not leave, since the connection had closed."""
+        with self._lock:
+            if self._requested:
+                self._requested.pop().reject("connection_closed")
+
+    async def received(self, event: Json) -> tuple[bool, ErrorAgent | None]:
+        """Whether a server's message is for the caller, and the error to raise in its place if there is one."""
+        with self._lock:
+            signals, self._event_at = self.protocol.read_received(event), time.monotonic()
+        stop, was_read = None, False
+        for signal in signals:
+            kind = signal.kind
+            if kind is Received.ECHO:
+                return False, None
+            if kind is Received.SIDE_CHARGE:
+                await self._charge_side(event)
+            elif kind is Received.REJECTION:
+                self._reject(signal, event)
+            elif (response := await self._response_for(signal, event)) is not None:
+                if not was_read:
+                    response.read(event)
+                was_read, stop = True, self._advance(signal, response)
+        if stop is not None:
+            stop.response = event
+        return True, stop
+
+    def close(self, error: BaseException | None = None) -> None:
+        with self._lock:
+            self._is_closed = True
+            responses = [*self._running.values(), *self._requested]
+            self._running, self._requested = {}, []
+            self._release_standby()
+        for response in responses:
+            response.end(None if response.is_complete else error)
+
+    async def _admit(self, message: Json) -> list[Json]:
+        protocol = self.protocol
+        with self._lock:
+            kind = protocol.read_sent(message)
+        if protocol.uncountable is not None:
+            refuse_uncounted(protocol.uncountable, LIVE_APIS)
+            return [message]
+        edits, update = NOTHING, None
+        if kind is Sent.REQUEST:
+            edits = await self._admit_request(message)
+        elif kind is Sent.SETUP:
+            edits = await self._fix_maximum(message)
+        elif kind is Sent.INPUT and (is_limited(self._place[0]) or self._place[0].policy.max_output_tokens):
+            update = await self._stand_by()
+        with self._lock:
+            message = protocol.edited(message, edits)
+        return [message] if update is None else [update, message]
+
+    async def _admit_request(self, message: Json) -> Json:
+        protocol = self.protocol
+        with self._lock:
+            request = protocol.request(message)
+            if isinstance(request, VoiceRequest) and request.joins_conversation:
+                self._release_standby()  # a conversation has one response at a time
+        response = self._new_response(protocol.api, request)
+        edits = await response.call.admit()
+        self._note_setup_limit(response)
+        with self._lock:
+            response.key, self._event_at = protocol.key_of(message), time.monotonic()
+            self._requested.append(response)
+            if self._is_closed:
+                self.unsent()
+            elif not protocol.answers_every_request:
+                self._start_timer()
+        return edits
+
+    async def _fix_maximum(self, message: Json) -> Json:
+        """Ask the budgets what they would allow, and hold nothing."""
+        call = self._new_response(self.protocol.api, self.protocol.request(message)).call
+        if not is_limited(call.scope) and call.scope.policy.max_output_tokens is None:
+            return NOTHING
+        await call.admission.admit(0)
+        call.admission.give_back()
+        self._setup_limit = call.admission.tight, call.admission.maximum
+        return call.edits.current()
+
+    async def _stand_by(self) -> Json | None:
+        """Returns the message that puts the standby's maximum in place, if one is needed."""
+        protocol = self.protocol
+        # Holding input back lets the standby lapse, so that a microphone that is left on cannot starve other calls.
+        await self._wait_while(
+            lambda: bool((held := self._standby) and held.is_in_the_way and not protocol.is_speaking)
+        )
+        with self._lock:
+            if self._standby is not None and protocol.covers(self._standby.request):
+                self._input_at = time.monotonic()
+                return None
+            self._release_standby()
+        await self._wait_while(self._has_taken_all_room)
+        with self._lock:
+            request = protocol.unrequested(True, NOTHING)
+            if isinstance(request, VoiceRequest):  # an answer in progress will be part of the next one's input
+                holds = [response.call.admission.hold for response in (*self._requested, *self._unfinished())]
+                output = sum(hold.output for hold in holds if hold is not None)
+                request.context = request.context.plus(Size(output, output if request.output_unit else 0))
+        standby = self._new_response(protocol.api, request)
+        admission = standby.call.admission
+        try:
+            await admission.admit(standby.call.turns)
+        except ErrorMaxTurns:
+            await self._wait_while(lambda: self.is_answering)  # so that the caller gets all of the last answer
+            raise
+        assert admission.hold is not None
+        admission.hold.reply = standby
+        self._note_setup_limit(standby)
+        with self._lock:
+            self._standby, self._input_at = standby, time.monotonic()
+            self._start_timer()
+            return protocol.set_maximum(admission.maximum) if request.lowerable else None
+
+    async def _response_for(self, signal: Signal, event: Json) -> LiveResponse | None:
+        protocol, key = self.protocol, signal.key
+        with self._lock:
+            response = self._running.get(key)
+            if response is not None and response.is_complete and signal.kind is Received.OUTPUT:
+                self._running.pop(key).end()
+            elif response is not None or signal.kind in (Received.PROGRESS, Received.PAUSE) or protocol.uncountable:
+                return response
+            response = next((asked for asked in self._requested if protocol.is_answer_to(asked.key, key)), None)
+            if response is not None:
+                self._requested.remove(response)
+            else:
+                response, self._standby = self._standby, None
+            request = protocol.unrequested(False, event)
+        response = response or await self._admit_afterwards(protocol.api, request)
+        with self._lock:
+            response.begin()
+            response.is_complete, response.is_in_the_way = signal.kind is Received.USAGE, False
+            self._running[key] = response
+        return response
+
+    def _advance(self, signal: Signal, response: LiveResponse) -> ErrorAgent | None:
+        with self._lock:
+            if signal.kind is Received.PAUSE:
+                response.is_complete, response.is_in_the_way = True, False
+                self._start_timer()
+            if signal.kind is Received.END or (response.is_complete and response.call.answer.reply.final):
+                self._running.pop(signal.key, None)
+                return response.end()
+        return None
+
+    def _reject(self, signal: Signal, event: Json) -> None:
+        with self._lock:
+            if event.get("type") == "error" and self.protocol.conversation is None and signal.key in self._running:
+                self._running.pop(signal.key).end()  # where keys name lanes, an error ends the lane's response
+            elif asked := next((asked for asked in self._requested if asked.key == signal.key), None):
+                self._requested.remove(asked)
+                asked.reject(error_code(event.get("error") or event))
+
+    async def _charge_side(self, event: Json) -> None:
+        is_held = self._standby is not None or self.is_answering  # their holds have a fee for it
+        response = await self._admit_afterwards(*self.protocol.side_charge(), is_held=is_held)
+        response.begin()
+        response.read(event)
+        response.end()
+
+    async def _admit_afterwards(self, api: Api, request: Request, is_held: bool = False) -> LiveResponse:
+        """For work that has begun with no hold. If it does not fit it is still charged, and the session is stopped."""
+        request.editable = False
+        response = self._new_response(api, request)
+        admission = response.call.admission
+        admission.may_wait = False
+        try:
+            if not is_held:
+                await admission.admit(api.turns)
+        except ErrorAgent as error:
+            self.stop = self.stop or error
+        if admission.hold is None or not admission.hold.open:
+            admission.hold_nothing(api.turns)
+        self._note_setup_limit(response)
+        return response
+
+    def _new_response(self, api: Api, request: Request) -> LiveResponse:
+        scope, parent = self._place
+        is_fixed = self.protocol.conversation is not None and request.model in scope.policy.fallback
+        call = Call(Sizing(api, self._endpoint, request), scope, parent, self._is_async, never if is_fixed else _always)
+        call.admission.ceiling = self.protocol.largest_maximum
+        return LiveResponse(call, self.protocol.conversation)
+
+    def _note_setup_limit(self, response: LiveResponse) -> None:
+        """An answer that reaches the maximum in the session's setup was cut by a limit, too."""
+        if self._setup_limit[0] is not None:
+            response.call.admission.tight, response.call.admission.maximum = self._setup_limit
+
+    def _senders_place(self) -> tuple[Scope, Span]:
+        """A session keeps the run in which it was opened, and a run around the sender binds as well.
+
+        A connection with no conversation may be pooled, and then only a run that is still open keeps it.
+        """
+        (scope, parent), own_runs, runs = self._opened_in, self._own_runs, surroundings()[0]
+        if self.protocol.conversation is None and (own_runs is None or own_runs.ended):
+            return here()
+        others = [budget for budget in runs.budgets if budget.kind == "run"] if runs is not own_runs and runs else []
+        if not (others := [budget for budget in others if budget not in scope.budgets]):
+            return scope, parent
+        senders, span = here()
+        kept = tuple(budget for budget in scope.budgets if budget not in senders.budgets)
+        attributes = {**senders.attributes, **scope.attributes}
+        return replace(senders, budgets=kept + senders.budgets, attributes=attributes), span
+
+    def _unfinished(self) -> list[LiveResponse]:
+        return [response for response in list(self._running.values()) if not response.is_complete]
+
+    def _has_taken_all_room(self) -> bool:
+        """Whether an answer in progress was cut down to what is left, so that only its end can tell what fits next."""
+        most = self.protocol.largest_maximum or 0
+        calls = [response.call for response in (*self._requested, *self._unfinished())]
+        return any(call.lowered and (call.admission.maximum or 0) < most for call in calls)
+
+    async def _wait_while(self, condition: Callable[[], bool]) -> None:
+        deadline = time.monotonic() + state.settings.max_wait
+        while condition() and time.monotonic() < deadline:
+            await asyncio.sleep(_POLL_SECONDS) if self._is_async else time.sleep(_POLL_SECONDS)
+
+    def _release_standby(self) -> None:
+        if self._standby is not None:
+            standby, self._standby = self._standby, None
+            standby.end()
+
+    def _start_timer(self) -> None:
+        if self._timer is None:
+            self._timer = threading.Thread(target=self._end_idle_holds, name="otel-budget-live-timer", daemon=True)
+            self._timer.start()
+
+    def _end_idle_holds(self) -> None:
+        """Runs for as long as something is held that the server may never use."""
+        while True:
+            time.sleep(QUIET_SECONDS / 10)
+            with self._lock:
+                now = time.monotonic()
+                if self._is_closed or now - self._input_at > QUIET_SECONDS:
+                    self._release_standby()
+                for key, response in list(self._running.items()):
+                    if response.is_complete and (response.is_in_the_way or now - self._event_at > QUIET_SECONDS):
+                        self._running.pop(key).end()
+                if now - self._event_at > _UNANSWERED_SECONDS and not self._running:
+                    while self._requested and not self.protocol.answers_every_request:
+                        self._requested.pop().reject(None)
+                if not (self._standby or self._running or self._requested):
+                    self._timer = None
+                    return
+
+
+def _always() -> bool:
+    return True

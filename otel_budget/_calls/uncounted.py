@@ -1,0 +1,27 @@
+"""Model calls whose usage we cannot see. Under a limit they are refused, unless the user has accepted them."""
+
+from __future__ import annotations
+
+from otel_budget._calls import accounting
+from otel_budget._calls.scope import Scope, here, watching
+from otel_budget._calls.state import state
+from otel_budget._errors import ErrorAgent
+
+LIVE_APIS = "uncounted-live-apis"  # their name in `skip_sdks`
+
+
+def is_limited(scope: Scope) -> bool:
+    return state.has_limits() or any(budget.limits.binds and not budget.limits.dry_run for budget in scope.budgets)
+
+
+def refuse_uncounted(what: str, name: str, advice: str = "") -> None:
+    """Raises if a limit applies here. `name` is the one in `skip_sdks` that lets the call through."""
+    if not watching() or (name in state.settings.skip_sdks and not state.guards):
+        return
+    scope, parent = here()
+    if is_limited(scope):
+        error = ErrorAgent(
+            f"Refused {what}: otel-budget cannot count it, so the limits would not bind.{advice and ' '}{advice}"
+            f" To let it run uncounted, use instrument(skip_sdks=[{name!r}])."
+        )
+        raise accounting.note_stop(scope, None, error, parent)
