@@ -26,7 +26,7 @@ from otel_budget._formats.messages import MESSAGES
 from otel_budget._formats.mistral import AGENT_CHAT, OCR
 from otel_budget._formats.ollama import OLLAMA_CHAT, OLLAMA_EMBEDDINGS, OLLAMA_GENERATE
 from otel_budget._formats.responses import COMPACTION, DECISIONS, RESPONSES, Unbounded
-from otel_budget._formats.unpriced import Unpriced
+from otel_budget._formats.unpriced import UncountedSession, Unpriced
 
 
 class Free(Enum):
@@ -86,6 +86,9 @@ _POSTS: dict[str, Kind] = {
     "cachedContents": CACHE_CREATION,
     "model/{model}/converse model/{model}/converse-stream": CONVERSE,
     "model/{model}/invoke model/{model}/invoke-with-response-stream": invoke_model.reader_for,
+    "realtime/calls realtime/calls/*/accept realtime/client_secrets realtime/sessions realtime/transcription_sessions"
+    " realtime/translations/calls realtime/translations/client_secrets live/sessions live/sessions/*/accept"
+    " live/sessions/*/fork v1alpha/auth_tokens v1beta/auth_tokens": UncountedSession("live-session"),
     "files": Free.UPLOAD,
     "responses/*/cancel": Free.RESPONSE,
     "interactions/*/cancel interactions/*:cancel": Free.INTERACTION,

@@ -18,3 +18,7 @@ class Unpriced(Job):
         request = super().read_request({"model": self.operation})
         request.stream = body.get("stream") is True
         return request
+
+
+class UncountedSession(Unpriced):
+    """Starts a live session whose traffic goes elsewhere, such as to a browser or a telephone line."""

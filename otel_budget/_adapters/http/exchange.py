@@ -18,6 +18,7 @@ from otel_budget._calls.deferred.jobs import Job
 from otel_budget._calls.scope import here, watching
 from otel_budget._calls.sizing import Sizing
 from otel_budget._calls.state import state
+from otel_budget._calls.uncounted import LIVE_APIS, refuse_uncounted
 from otel_budget._errors import ErrorAgent
 from otel_budget._formats.api import Api
 from otel_budget._formats.audio import TRANSCRIPTION, with_length
@@ -27,6 +28,7 @@ from otel_budget._formats.fields import NOTHING, Json, as_object, parse_json
 from otel_budget._formats.interactions import INTERACTIONS, STORED_INTERACTION
 from otel_budget._formats.responses import RESPONSES, STORED_RESPONSE
 from otel_budget._formats.routes import Free, may_have_route
+from otel_budget._formats.unpriced import UncountedSession
 from otel_budget._util.context import reset
 from otel_budget._util.faults import report_fault
 
@@ -245,6 +247,9 @@ class Exchange:
 
     def _open(self, may_wait: bool, is_retry: bool = False) -> Receiver | None:
         """None if we failed to read the request, and no limit needs us to."""
+        if isinstance(self._target.route.kind, UncountedSession):
+            refuse_uncounted("a live session for a browser or a telephone line", LIVE_APIS)
+            return None
         scope, parent = here()
         if (outer := own_endpoint.served()) is not None:
             scope = own_endpoint.take_over(outer, scope)
