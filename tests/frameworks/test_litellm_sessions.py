@@ -1,18 +1,19 @@
-"""litellm's live sessions are not counted, so opening one under a limit gives a warning."""
+"""Live sessions through litellm's relay and the Agents SDK."""
 
 import asyncio
 import json
 
 import litellm
 import pytest
-from litellm import Router
+from agents import function_tool
+from agents.realtime import RealtimeAgent, RealtimeRunner
 from starlette.websockets import WebSocket
-from websockets.asyncio.server import serve
 
 import otel_budget
+from otel_budget import ErrorAgent, ErrorBudget
 from tests.frameworks.support import assert_billed
 from tests.frameworks.test_litellm import CLAUDE, at
-from tests.provider import Canned
+from tests.live.server import LiveServer
 from tests.support import PROMPT
 
 
@@ -32,46 +33,44 @@ async def caller(*frames, until=None):
     return socket
 
 
-class Upstream:
-    connections = 0
-
-    async def hang_up(self, _socket):
-        self.connections += 1
-
-
 @pytest.fixture
-async def upstream():
-    host = Upstream()
-    async with serve(host.hang_up, "127.0.0.1", 0) as server:
-        host.options = {"api_base": f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}", "api_key": "dummy"}
-        yield host
+def server():
+    with LiveServer() as live:
+        yield live
 
 
-def warnings(caplog):
-    return [record.getMessage().partition(" runs over")[0] for record in caplog.records if record.name == "otel_budget"]
+@pytest.mark.parametrize(
+    ("function", "model", "request_"),
+    [
+        ("_arealtime", "openai/gpt-realtime", {"type": "response.create"}),
+        ("_aresponses_websocket", "openai/gpt-4o", {"type": "response.create", "model": "gpt-4o", "input": PROMPT}),
+    ],
+)
+async def test_litellms_relay_stops_within_the_limit(server, telemetry, function, model, request_):
+    socket = await caller(*[request_] * 50, until="never")
+    options = {"api_base": f"http://{server.address}/v1", "api_key": "dummy"}
+    with pytest.raises(ErrorBudget), otel_budget.budget(max_cost=0.2) as run:
+        await asyncio.wait_for(getattr(litellm, function)(model=model, websocket=socket, **options), 20)
+    assert 0.1 < server.bill <= 0.2
+    assert run.usage.total_cost_usd == pytest.approx(server.bill)
 
 
-async def test_each_api_warns_once_and_only_under_a_limit(upstream, telemetry, caplog):
-    async def open_each():
-        for model in ("openai/gpt-realtime", "gemini/gemini-live-2.5-flash", "xai/grok-voice"):
-            await litellm._arealtime(model=model, websocket=await caller(), **upstream.options)
-        await litellm._aresponses_websocket(model="openai/gpt-4o", websocket=await caller(), **upstream.options)
+async def test_a_voice_agent_that_loops_on_a_tool_is_stopped(server, telemetry):
+    @function_tool
+    def look() -> str:
+        return "Nothing yet."
 
-    await open_each()
-    assert warnings(caplog) == []
-    with otel_budget.budget(max_cost=1):
-        await open_each()
-        await open_each()
-    realtime = [f"litellm's Realtime API for {name}" for name in ("openai", "gemini", "xai")]
-    assert warnings(caplog) == [*realtime, "litellm's live Responses API"]
-    assert upstream.connections == 3 * 4
-
-
-async def test_a_router_that_was_made_before_the_limit_warns(upstream, caplog):
-    router = Router([{"model_name": "voice", "litellm_params": {"model": "openai/gpt-realtime", **upstream.options}}])
-    with otel_budget.budget(max_turns=1):
-        await router._arealtime(model="voice", websocket=await caller())
-    assert (warnings(caplog), upstream.connections) == (["litellm's Realtime API for openai"], 1)
+    server.calls_tools = True
+    runner = RealtimeRunner(RealtimeAgent(name="voice", tools=[look]))
+    config = {"url": f"ws://{server.address}/v1/realtime?model=gpt-realtime", "api_key": "dummy"}
+    with pytest.raises(ErrorBudget), otel_budget.budget(max_cost=0.4) as run:
+        async with asyncio.timeout(20), await runner.run(model_config=config) as session:
+            await session.send_audio(b"\1" * 48_000)
+            await session.send_audio(b"\0" * 48_000)
+            async for _ in session:
+                pass
+    assert 0.2 < server.bill <= 0.4
+    assert run.usage.total_cost_usd == pytest.approx(server.bill)
 
 
 @pytest.mark.parametrize(
@@ -84,16 +83,14 @@ async def test_a_router_that_was_made_before_the_limit_warns(upstream, caplog):
         ("arealtime_translation_calls", {"openai_ephemeral_key": "dummy", "sdp_body": b"v=0"}),
     ],
 )
-async def test_a_session_for_a_browser_warns(provider, caplog, function, options):
-    provider.script.append(Canned({"value": "dummy"}))
-    with otel_budget.budget(max_cost=0):
+async def test_a_session_for_a_browser_is_refused(provider, function, options):
+    with pytest.raises(ErrorAgent, match="skip_sdks"), otel_budget.budget(max_cost=1):
         await getattr(litellm, function)(**at(provider, "openai/gpt-realtime"), **options)
-    assert (warnings(caplog), len(provider.requests)) == (["litellm's Realtime API for openai"], 1)
+    assert not provider.requests
 
 
-async def test_turns_that_litellm_posts_for_a_socket_are_counted_with_no_warning(provider, caplog):
+async def test_turns_that_litellm_posts_for_a_socket_are_counted(provider):
     socket = await caller({"type": "response.create", "input": PROMPT}, until="response.completed")
     with otel_budget.budget(max_cost=1) as run:
         await litellm._aresponses_websocket(websocket=socket, **at(provider, CLAUDE))
-    assert warnings(caplog) == []
     assert_billed(run, provider)

@@ -136,6 +136,8 @@ def test_doctor_shows_what_is_in_force(tmp_path):
     for expected in (
         f"openai {openai.__version__} hooked",
         "skipped, by skip_sdks",
+        "HTTP and WebSocket libraries httpx",
+        "Not counted uncounted-live-apis refused under a limit",
         "max_cost $2.50 (from OTEL_BUDGET_MAX_COST) max_turns 8 (from the config file)",
         "age at least",
         "traces files in /nowhere/traces metrics console logs nowhere",

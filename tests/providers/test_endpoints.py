@@ -203,19 +203,6 @@ class TestUnpricedWork:
         assert (len(provider.paths), telemetry.calls) == (4, [])
 
 
-@pytest.mark.parametrize("api", ["realtime", "live", "responses"])
-def test_a_websocket_warns_once_under_a_limit(app, telemetry, caplog, api):
-    def connect():
-        getattr(app.openai, api).connect(**({"model": "gpt-realtime"} if api == "realtime" else {}))
-
-    connect()
-    assert "WebSocket" not in caplog.text
-    with otel_budget.budget(max_cost=1):
-        connect()
-        connect()
-    assert caplog.text.count("WebSocket") == 1
-
-
 def test_hooking_one_sdk_imports_no_other():
     sdks = ("openai", "anthropic", "groq", "cerebras", "together", "mistralai", "cohere", "botocore", "tinytag")
     program = (

@@ -1,9 +1,7 @@
 """What is particular to Gemini. The contract has the rest."""
 
 import asyncio
-import contextlib
 import json
-import logging
 
 import pytest
 from google.genai import errors, types
@@ -380,15 +378,3 @@ def test_captured_content_follows_the_conventions(gemini, monkeypatch):
         {"role": "user", "parts": [{"type": "text", "content": "Hello"}]}
     ]
     assert json.loads(attributes["gen_ai.output.messages"])[0]["parts"] == [{"type": "text", "content": "Done."}]
-
-
-@pytest.mark.parametrize(("limits", "warnings"), [({"max_cost": 1}, 1), ({}, 0)])
-async def test_live_warns_once_under_a_limit(gemini, caplog, limits, warnings):
-    with otel_budget.budget(**limits), caplog.at_level(logging.WARNING, "otel_budget"):
-        for _ in range(2):
-            with contextlib.suppress(OSError):  # the server does not speak TLS
-                async with gemini.client.aio.live.connect(model="gemini-live-2.5-flash"):
-                    pass
-    assert (
-        sum("WebSocket" in record.getMessage() for record in caplog.records if record.name == "otel_budget") == warnings
-    )

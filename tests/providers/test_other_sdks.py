@@ -209,9 +209,10 @@ def test_a_batch_is_charged_from_its_output_file(provider, telemetry, sdk):
     assert run.usage.total_cost_usd > 0
 
 
-def test_live_sessions_warn(provider, telemetry, caplog):
+async def test_live_sessions_are_refused_under_a_limit(provider, telemetry):
     with otel_budget.budget(max_cost=1):
-        Together().connect(provider.url, is_async=True).beta.realtime.connect(model="whisper").connect().close()
-        Mistral(api_key="dummy", server_url=provider.url).audio.realtime.connect(model="voxtral").close()
-    assert "Mistral Realtime runs over a WebSocket" in caplog.text
-    assert "Together Realtime runs over a WebSocket" in caplog.text
+        with pytest.raises(Exception, match="Refused a Realtime session with whisper"):
+            async with Together().connect(provider.url, is_async=True).beta.realtime.connect(model="whisper"):
+                pass
+        with pytest.raises(Exception, match="Refused a Mistral Realtime session"):
+            await Mistral(api_key="dummy", server_url=provider.url).audio.realtime.connect(model="voxtral")

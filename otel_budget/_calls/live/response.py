@@ -17,6 +17,7 @@ class LiveResponse:
 
     is_complete = False  # but for its usage, which may not come
     is_in_the_way = False  # another call is waiting for the room that this one holds
+    was_unheld = False  # it began before anything was held for it
     key: str | None = None  # of the request for it
 
     def __init__(self, call: Call, conversation: Conversation | None) -> None:

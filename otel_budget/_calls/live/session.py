@@ -6,14 +6,11 @@ import asyncio
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import replace
-
-from opentelemetry.trace import Span
 
 from otel_budget._budgets.budget import Budget
-from otel_budget._calls.call import Call, never, refuse_if_limited
+from otel_budget._calls.call import Call, Phase, never, refuse_if_limited
+from otel_budget._calls.live.opening import Opening
 from otel_budget._calls.live.response import LiveResponse
-from otel_budget._calls.scope import Scope, here, surroundings
 from otel_budget._calls.sizing import Sizing
 from otel_budget._calls.state import state
 from otel_budget._calls.uncounted import LIVE_APIS, is_limited, refuse_uncounted
@@ -39,8 +36,8 @@ class LiveSession:
 
     def __init__(self, protocol: LiveProtocol, endpoint: Endpoint, is_async: bool) -> None:
         self.protocol, self._endpoint, self._is_async = protocol, endpoint, is_async
-        self._opened_in, self._own_runs = here(), surroundings()[0]
-        self._place = self._opened_in  # where the latest message was sent from
+        self._opening = Opening(has_conversation=protocol.conversation is not None)
+        self._place = self._opening.place_of_sender()  # as of the latest message
         self._lock = threading.RLock()  # for a sender, the reader and the timer; never held while a call waits
         self._standby: LiveResponse | None = None
         self._requested: list[LiveResponse] = []
@@ -58,7 +55,7 @@ class LiveSession:
         """What to send for a client's message, once any response that it can cause is held. Raises if none fits."""
         if self.stop is not None:
             raise self.stop
-        self._place = self._senders_place()
+        self._place = self._opening.place_of_sender()
         try:
             return await self._admit(message)
         except ErrorAgent:
@@ -90,6 +87,8 @@ class LiveSession:
                 if not was_read:
                     response.read(event)
                 was_read, stop = True, self._advance(signal, response)
+                if response.was_unheld and response.call.phase is Phase.ENDED:
+                    await self._stop_unless_another_fits()
         if stop is not None:
             stop.response = event
         return True, stop
@@ -243,7 +242,13 @@ class LiveSession:
         if admission.hold is None or not admission.hold.open:
             admission.hold_nothing(api.turns)
         self._note_setup_limit(response)
+        response.was_unheld = True
         return response
+
+    async def _stop_unless_another_fits(self) -> None:
+        """A server that has answered with no warning may do so again."""
+        if self.stop is None and self._standby is None and not self.is_answering and is_limited(self._place[0]):
+            (await self._admit_afterwards(self.protocol.api, self.protocol.unrequested(False, NOTHING))).end()
 
     def _new_response(self, api: Api, request: Request) -> LiveResponse:
         scope, parent = self._place
@@ -256,22 +261,6 @@ class LiveSession:
         """An answer that reaches the maximum in the session's setup was cut by a limit, too."""
         if self._setup_limit[0] is not None:
             response.call.admission.tight, response.call.admission.maximum = self._setup_limit
-
-    def _senders_place(self) -> tuple[Scope, Span]:
-        """A session keeps the run in which it was opened, and a run around the sender binds as well.
-
-        A connection with no conversation may be pooled, and then only a run that is still open keeps it.
-        """
-        (scope, parent), own_runs, runs = self._opened_in, self._own_runs, surroundings()[0]
-        if self.protocol.conversation is None and (own_runs is None or own_runs.ended):
-            return here()
-        others = [budget for budget in runs.budgets if budget.kind == "run"] if runs is not own_runs and runs else []
-        if not (others := [budget for budget in others if budget not in scope.budgets]):
-            return scope, parent
-        senders, span = here()
-        kept = tuple(budget for budget in scope.budgets if budget not in senders.budgets)
-        attributes = {**senders.attributes, **scope.attributes}
-        return replace(senders, budgets=kept + senders.budgets, attributes=attributes), span
 
     def _unfinished(self) -> list[LiveResponse]:
         return [response for response in list(self._running.values()) if not response.is_complete]
@@ -306,7 +295,8 @@ class LiveSession:
                 if self._is_closed or now - self._input_at > QUIET_SECONDS:
                     self._release_standby()
                 for key, response in list(self._running.items()):
-                    if response.is_complete and (response.is_in_the_way or now - self._event_at > QUIET_SECONDS):
+                    patience = QUIET_SECONDS / 4 if response.is_in_the_way else QUIET_SECONDS  # for its usage
+                    if response.is_complete and now - self._event_at > patience:
                         self._running.pop(key).end()
                 if now - self._event_at > _UNANSWERED_SECONDS and not self._running:
                     while self._requested and not self.protocol.answers_every_request:
