@@ -24,7 +24,7 @@ class Sdk:
     module: str  # whose import triggers the hook
     hook: str | None  # the module in this package whose `install(module)` does it
     is_essential: bool = False  # without the hook, its calls would pass uncounted
-    is_refused: bool = False  # we cannot count its calls, so under a limit the hook refuses them
+    refused: str = ""  # those of its calls that we cannot count, and that the hook refuses under a limit
 
     @property
     def is_transport(self) -> bool:
@@ -34,7 +34,7 @@ class Sdk:
     @property
     def calls_models(self) -> bool:
         """Whether importing it is a sign that the program will call a model."""
-        return not (self.is_transport or self.is_refused or self.hook == "sdks.bedrock")
+        return not (self.is_transport or self.refused or self.hook == "sdks.bedrock")
 
 
 SDKS = (
@@ -50,6 +50,7 @@ SDKS = (
     Sdk("websockets", "websockets.trio.client", "websockets.websockets", is_essential=True),
     Sdk("httpx2", "httpx2.websockets._api", "websockets.unread"),
     Sdk("dspy", "dspy._vendor.lm15.transports", "sdks.lm15", is_essential=True),
+    Sdk("dspy", "dspy.clients.errors", "sdks.lm15"),
     Sdk("lm15", "lm15.transports", "sdks.lm15", is_essential=True),
     Sdk("openai", "openai", "sdks.stainless"),
     Sdk("anthropic", "anthropic", "sdks.stainless"),

@@ -43,7 +43,10 @@ def with_dspy(server, is_async=False):
         reply = type(server).answer(server, path, request)
         fields = {"next_thought": "Again.", "next_tool_name": "look_up", "next_tool_args": json.dumps({"order": "A"})}
         text = "".join(f"[[ ## {name} ## ]]\n{value}\n\n" for name, value in fields.items())
-        reply.body["choices"][0]["message"]["content"] = text
+        if "choices" in reply.body:
+            reply.body["choices"][0]["message"]["content"] = text
+        else:
+            reply.body["output"][0]["content"][0]["text"] = text
         return reply
 
     server.answer = answer
@@ -54,11 +57,10 @@ def with_dspy(server, is_async=False):
 
 def with_adk(server, mode=StreamingMode.NONE):
     def answer(path, request):
-        usage, cut = server.generate(request | {"model": "gpt-4o"}, [item["parts"] for item in request["contents"]])
-        call = {"functionCall": {"name": "look_up", "args": {"order": "A"}}}
-        chunk = gemini_chunk(call, finish="STOP", usage=gemini_usage(usage.input, usage.output))
-        if (maximum := request["generationConfig"].get("maxOutputTokens")) and maximum < usage.output:
-            pytest.fail("the limit is too low for this stand-in, which does not cut its answers")
+        prompt, maximum = json.dumps(request["contents"]), request["generationConfig"].get("maxOutputTokens")
+        usage, cut = server.charge({"model": "gpt-4o", "input": prompt, "max_tokens": maximum})
+        call, finish = {"functionCall": {"name": "look_up", "args": {"order": "A"}}}, "MAX_TOKENS" if cut else "STOP"
+        chunk = gemini_chunk(call, finish=finish, usage=gemini_usage(usage.input, usage.output))
         return Canned([chunk] if "stream" in path else chunk)
 
     async def run():

@@ -3,7 +3,7 @@
 import asyncio
 
 import dspy
-import huggingface_hub
+import huggingface_hub.constants
 import openrouter
 import pytest
 from azure.ai.inference import ChatCompletionsClient, aio
@@ -30,7 +30,7 @@ def _dspy(url):
 
 async def _dspy_streamed(url):
     with dspy.context(lm=_dspy(url)):
-        chunks = [chunk async for chunk in dspy.streamify(lambda: dspy.settings.lm(PROMPT))()]
+        chunks = [chunk async for chunk in dspy.streamify(lambda: dspy.Prediction(text=dspy.settings.lm(PROMPT)))()]
     return _text(chunk for chunk in chunks if hasattr(chunk, "choices"))
 
 
@@ -107,6 +107,13 @@ def test_a_loop_stops_within_the_limit(ask, provider, telemetry):
     assert 0.04 <= provider.bill.usd <= 0.05
     assert_billed(run, provider)
     assert len(telemetry.calls) == provider.bill.requests
+
+
+def test_the_limits_own_error_reaches_the_caller(ask, provider, telemetry):
+    telemetry.instrument(max_cost=0.001)
+    with pytest.raises(ErrorBudget):
+        ask()
+    assert provider.bill.requests == 0
 
 
 def test_an_answer_that_the_limit_cut_raises(ask, provider):

@@ -70,7 +70,7 @@ def test_a_paid_call_over_grpc(host, telemetry, name, ask):
     with pytest.raises(ErrorAgent, match=rf"skip_sdks=\['{name}'\]"), otel_budget.budget(max_cost=1):
         ask(host.address)
     assert host.methods == []
-    for settings in {}, {"max_cost": 1, "dry_run": True}, {"max_cost": 1, "skip_sdks": [name]}:
+    for settings in {}, {"max_cost": 1, "on_limit": "warn"}, {"max_cost": 1, "skip_sdks": [name]}:
         telemetry.instrument(**settings)
         with suppress(IndexError, ValueError):  # the answer is empty
             ask(host.address)

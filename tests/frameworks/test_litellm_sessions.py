@@ -49,9 +49,9 @@ def server():
 async def test_litellms_relay_stops_within_the_limit(server, telemetry, function, model, request_):
     socket = await caller(*[request_] * 50, until="never")
     options = {"api_base": f"http://{server.address}/v1", "api_key": "dummy"}
-    with pytest.raises(ErrorBudget), otel_budget.budget(max_cost=0.2) as run:
+    with otel_budget.budget(max_cost=0.2) as run:  # litellm logs the error, and closes the caller's socket
         await asyncio.wait_for(getattr(litellm, function)(model=model, websocket=socket, **options), 20)
-    assert 0.1 < server.bill <= 0.2
+    assert 0.1 < server.bill <= 0.2 and isinstance(run.stopped, ErrorBudget)
     assert run.usage.total_cost_usd == pytest.approx(server.bill)
 
 
@@ -63,6 +63,7 @@ async def test_a_voice_agent_that_loops_on_a_tool_is_stopped(server, telemetry):
     server.calls_tools = True
     runner = RealtimeRunner(RealtimeAgent(name="voice", tools=[look]))
     config = {"url": f"ws://{server.address}/v1/realtime?model=gpt-realtime", "api_key": "dummy"}
+    config["initial_model_settings"] = {"input_audio_transcription": {"model": "whisper-1"}}
     with pytest.raises(ErrorBudget), otel_budget.budget(max_cost=0.4) as run:
         async with asyncio.timeout(20), await runner.run(model_config=config) as session:
             await session.send_audio(b"\1" * 48_000)

@@ -67,6 +67,13 @@ async def test_an_answer_that_the_limit_cut_raises(open_session, server):
     assert server.bill <= 0.1
 
 
+async def test_with_edits_off_a_session_whose_longest_answer_fits_runs(open_session, server, telemetry):
+    telemetry.instrument(max_cost=1, edit_requests=False)
+    async with open_session() as session:
+        await say(session)
+    assert len(server.charges) == 1 and "maxOutputTokens" not in server.received[0]
+
+
 async def test_the_callers_own_maximum_is_kept_and_is_no_error(open_session, server):
     with otel_budget.budget(max_cost=0.1):
         async with open_session(max_output_tokens=100) as session:

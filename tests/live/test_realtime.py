@@ -220,6 +220,19 @@ def test_a_fault_of_ours_refuses_the_message_under_a_limit(client, server, guard
     assert server.charges == []
 
 
+def test_a_fault_in_reading_stops_the_session_and_charges_it(client, server, guards_on, monkeypatch):
+    with (
+        pytest.raises(ErrorAgent, match="TypeError"),
+        otel_budget.budget(max_cost=1) as run,
+        connect(client) as session,
+    ):
+        session.recv()
+        monkeypatch.setattr("otel_budget._formats.realtime.Realtime.read_received", None)
+        session.response.create()
+        list(session)
+    assert run.usage.total_cost_usd > 0
+
+
 def test_a_quota_binds(client, server, telemetry, tmp_path):
     telemetry.instrument(quotas=[otel_budget.Quota(max_cost=0.3)], store=f"sqlite:///{tmp_path}/quota.db")
     with pytest.raises(ErrorBudget), connect(client) as session:

@@ -36,4 +36,4 @@ def _request(library: str, wrapped: Any, _session: Any, args: Args, kwargs: dict
 
 def _is_for_a_model(target: Target, given: Json) -> bool:
     body = as_object(given.get("json") or parse_json(as_bytes(given.get("data")) or b""))
-    return target.is_model_host or looks_like_model_request(target, target.route.api(body), body)
+    return target.is_model_host or looks_like_model_request(target, body)

@@ -13,14 +13,23 @@ from otel_budget._adapters.http.client import Edited, HttpRequest
 from otel_budget._adapters.http.exchange import intercept, may_matter
 from otel_budget._calls.streams.body import StreamBody
 from otel_budget._calls.streams.reader import StreamReader
+from otel_budget._errors import ErrorAgent
 from otel_budget._util.patch import Args, patch
 from otel_budget._util.sync import drive, driven
 
 
 def install(module_name: str) -> None:
+    if module_name == "dspy.clients.errors":
+        patch(sys.modules[module_name], "wrap_error", _keep_our_error)
+        return
     transports = sys.modules[module_name]
     patch(transports.StdlibTransport, "stream", partial(_hook, False))
     patch(transports.StdlibAsyncTransport, "_do_stream", partial(_hook, True))
+
+
+def _keep_our_error(wrapped: Any, _module: Any, args: Args, kwargs: dict[str, Any]) -> Any:
+    """DSPy would report a limit's error as an unexpected failure of its own."""
+    return args[0] if args and isinstance(args[0], ErrorAgent) else wrapped(*args, **kwargs)
 
 
 def _hook(is_async: bool, wrapped: Any, _transport: Any, args: Args, kwargs: dict[str, Any]) -> Any:
@@ -30,11 +39,8 @@ def _hook(is_async: bool, wrapped: Any, _transport: Any, args: Args, kwargs: dic
     return drive(intercept(request), is_async)
 
 
-class _Headers(dict[str, str]):
-    """Those of a response, whose names we only ask for in lower case."""
-
-    def __init__(self, pairs: Iterable[tuple[str, str]]) -> None:
-        super().__init__((name.lower(), value) for name, value in pairs)
+def _by_lower_name(headers: Iterable[tuple[str, str]]) -> dict[str, str]:
+    return {name.lower(): value for name, value in headers}
 
 
 class Lm15Request(HttpRequest):
@@ -46,7 +52,7 @@ class Lm15Request(HttpRequest):
         self.target = request.url.removeprefix(self.origin)
 
     def headers(self) -> Mapping[str, str]:
-        return _Headers(self.native.headers)
+        return _by_lower_name(self.native.headers)
 
     def content_at_hand(self) -> bytes | None:
         return bytes(self.native.body)
@@ -65,22 +71,22 @@ class Lm15Request(HttpRequest):
         return await self._send(request) if self.is_async else self._send(request)
 
     def response_headers(self, response: Any) -> Mapping[str, str]:
-        return _Headers(response.headers)
+        return _by_lower_name(response.headers)
 
     async def read(self, response: Any) -> tuple[Any, bytes]:
         content = await response.read() if self.is_async else response.read()
-        return self._like(response, _one_chunk(content) if self.is_async else [content], lambda: None), content
+        return self._like(response, _one_chunk(content) if self.is_async else [content], lambda: True), content
 
     async def watch(self, response: Any, reader: StreamReader) -> Any:
-        body = StreamBody(reader, response, self.is_async)
+        body = StreamBody(reader, response, self.is_async, response.aclose if self.is_async else response.close)
         return self._like(response, body, body.close)
 
     def _like(self, response: Any, chunks: Any, on_close: Any) -> Any:
-        """A new response with these chunks, which closes the original when it is closed."""
+        """A new response with these chunks, which on closing closes the original too, if `on_close` says so."""
 
         async def release(_is_consumed: bool) -> None:
-            on_close()
-            await response.aclose() if self.is_async else response.close()
+            if on_close():
+                await response.aclose() if self.is_async else response.close()
 
         return type(response)(
             status=response.status,

@@ -1,24 +1,24 @@
-"""AWS's new SDK for Bedrock, which can send from native code. Under a limit its paid calls are refused."""
+"""AWS's new SDK for Bedrock is counted on its default client, aiohttp. Its awscrt client sends from native code."""
 
 from __future__ import annotations
 
+import re
 import sys
 from typing import Any
 
 from otel_budget._calls.uncounted import refuse_uncounted
 from otel_budget._util.patch import Args, patch
 
-_PAID = "converse", "invoke_model", "start_async_invoke"  # how the methods' names begin
+_PAID_PATH = re.compile(r"/model/.+/(converse|invoke)[\w-]*$|/async-invoke$")
 
 
 def install(module_name: str) -> None:
-    module = sys.modules[module_name]
-    client = getattr(module, "AsyncBedrockRuntimeClient", None) or module.BedrockRuntimeClient  # its earlier name
-    for name in [name for name in vars(client) if name.startswith(_PAID)]:
-        patch(client, name, _call)
+    patch(sys.modules[module_name].AWSCRTHTTPClient, "send", _send)
 
 
-def _call(wrapped: Any, _client: Any, args: Args, kwargs: dict[str, Any]) -> Any:
-    name = "aws-sdk-bedrock-runtime"
-    refuse_uncounted(f"{name}'s {wrapped.__name__}", name, "boto3 and aiobotocore are counted.")
+def _send(wrapped: Any, _client: Any, args: Args, kwargs: dict[str, Any]) -> Any:
+    request = args[0] if args else kwargs["request"]
+    if request.method == "POST" and _PAID_PATH.search(request.destination.path or ""):
+        advice = "The SDK's aiohttp client is counted, and so is boto3."
+        refuse_uncounted("a Bedrock call through awscrt", "aws-sdk-bedrock-runtime", advice)
     return wrapped(*args, **kwargs)

@@ -17,9 +17,10 @@ def install(module_name: str) -> None:
 
 
 async def _connect(wrapped: Any, client: Any, args: Args, kwargs: dict[str, Any]) -> Any:
-    url = client._build_url(args[0] if args else kwargs["url"])
-    if kwargs.get("params"):
-        url = url.update_query(kwargs["params"])
+    try:
+        url = client._build_url(args[0] if args else kwargs.get("url")).update_query(kwargs.get("params") or {})
+    except (TypeError, ValueError):  # aiohttp has its own error for that
+        return await wrapped(*args, **kwargs)
     headers = {**client.headers, **dict(kwargs.get("headers") or ())}
     session = session_for(str(url), {name.lower(): value for name, value in headers.items()}, True)
     socket = await wrapped(*args, **kwargs)

@@ -52,10 +52,13 @@ def _recognise(url: str, headers: Mapping[str, str]) -> tuple[LiveProtocol, Endp
     sdk, hint = sdk_behind(headers.get("user-agent", ""))
     if not watching() or (sdk in state.settings.skip_sdks and not state.guards):
         return None
-    parts = urlsplit(re.sub("^ws", "http", url))
-    path, query = parts.path.rstrip("/"), dict(parse_qsl(parts.query))
-    base = f"{parts.scheme}://{parts.netloc}{path.rpartition('/')[0]}"
-    host = endpoint_at(base, hint.provider if hint else "openai")
+    try:
+        parts = urlsplit(re.sub("^ws", "http", url))
+        path, query = parts.path.rstrip("/"), dict(parse_qsl(parts.query))
+        base = f"{parts.scheme}://{parts.netloc}{path.rpartition('/')[0]}"
+        host = endpoint_at(base, hint.provider if hint else "openai")
+    except ValueError:  # the library has its own error for a bad URL
+        return None
     is_model_host = host.known or hint is not None
     for pattern, name in _UNCOUNTED.items():
         if re.search(f"{pattern}$", path) and (is_model_host or "model" in query):
@@ -69,7 +72,8 @@ def _recognise(url: str, headers: Mapping[str, str]) -> tuple[LiveProtocol, Endp
     model = query.get("model") or query.get("deployment", "")
     if "call_id" in query:
         return "a connection to an OpenAI Realtime call over SIP or WebRTC"
-    if host.provider not in _BILLED_BY_TOKENS or "grok" in model:
+    is_xai_or_together = "grok" in model or "input_audio_format" in query  # behind a gateway
+    if host.provider not in _BILLED_BY_TOKENS or is_xai_or_together:
         return f"a Realtime session with {model or host.provider}"
     is_beta = "realtime=v1" in headers.get("openai-beta", "") or "api-version" in query
     return Realtime(model, is_beta, query.get("intent") == "transcription"), host

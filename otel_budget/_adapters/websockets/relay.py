@@ -10,9 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from otel_budget._calls.call import refuse_if_limited
 from otel_budget._calls.live.session import LiveSession
-from otel_budget._calls.scope import here
 from otel_budget._errors import ErrorAgent
 from otel_budget._formats.fields import Json, as_object, parse_json
 from otel_budget._util.sync import run_sync
@@ -137,8 +135,9 @@ class Relay:
                 except Exception as error:  # the library raises it again for the program
                     ending = error
                     return
-                if (item := await self._inspect(message, data)) is not None:
-                    self._inbox.put_nowait(item)
+                is_for_program, stop = await session.received(_parsed(data))
+                if is_for_program:
+                    self._inbox.put_nowait(stop or message)
                 if data is CLOSED:
                     return
                 if session.stop is not None:
@@ -146,20 +145,6 @@ class Relay:
         finally:
             session.close(ending)
             self._inbox.put_nowait(CLOSED)
-
-    async def _inspect(self, message: Any, data: object) -> Any:
-        """What the program gets for this message, if anything."""
-        session = self._session
-        try:
-            is_for_program, stop = await session.received(_parsed(data))
-            return stop or (message if is_for_program else None)
-        except Exception as fault:
-            try:
-                refuse_if_limited(here()[0], "", fault)
-            except ErrorAgent as error:
-                session.stop = error
-                session.close(error)
-            return message
 
     async def _wind_down(self) -> None:
         """Cancel the response in progress if the API can, and close the connection once its usage has come."""

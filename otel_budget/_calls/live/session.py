@@ -64,34 +64,17 @@ class LiveSession:
             refuse_if_limited(self._place[0], "", fault)
             return [message]
 
-    def unsent(self) -> None:
-        """The latest request did not leave, since the connection had closed."""
-        with self._lock:
-            if self._requested:
-                self._requested.pop().reject("connection_closed")
-
     async def received(self, event: Json) -> tuple[bool, ErrorAgent | None]:
         """Whether a server's message is for the caller, and the error to raise in its place if there is one."""
-        with self._lock:
-            signals, self._event_at = self.protocol.read_received(event), time.monotonic()
-        stop, was_read = None, False
-        for signal in signals:
-            kind = signal.kind
-            if kind is Received.ECHO:
-                return False, None
-            if kind is Received.SIDE_CHARGE:
-                await self._charge_side(event)
-            elif kind is Received.REJECTION:
-                self._reject(signal, event)
-            elif (response := await self._response_for(signal, event)) is not None:
-                if not was_read:
-                    response.read(event)
-                was_read, stop = True, self._advance(signal, response)
-                if response.was_unheld and response.call.phase is Phase.ENDED:
-                    await self._stop_unless_another_fits()
-        if stop is not None:
-            stop.response = event
-        return True, stop
+        try:
+            return await self._read(event)
+        except Exception as fault:
+            try:
+                refuse_if_limited(self._place[0], "", fault)
+            except ErrorAgent as error:
+                self.stop = error
+                self.close(error)
+            return True, None
 
     def close(self, error: BaseException | None = None) -> None:
         with self._lock:
@@ -114,7 +97,7 @@ class LiveSession:
             edits = await self._admit_request(message)
         elif kind is Sent.SETUP:
             edits = await self._fix_maximum(message)
-        elif kind is Sent.INPUT and (is_limited(self._place[0]) or self._place[0].policy.max_output_tokens):
+        elif kind is Sent.INPUT and self._needs_maximum():
             update = await self._stand_by()
         with self._lock:
             message = protocol.edited(message, edits)
@@ -133,7 +116,7 @@ class LiveSession:
             response.key, self._event_at = protocol.key_of(message), time.monotonic()
             self._requested.append(response)
             if self._is_closed:
-                self.unsent()
+                self._requested.pop().reject("connection_closed")
             elif not protocol.answers_every_request:
                 self._start_timer()
         return edits
@@ -141,7 +124,7 @@ class LiveSession:
     async def _fix_maximum(self, message: Json) -> Json:
         """Ask the budgets what they would allow, and hold nothing."""
         call = self._new_response(self.protocol.api, self.protocol.request(message)).call
-        if not is_limited(call.scope) and call.scope.policy.max_output_tokens is None:
+        if not self._needs_maximum() or not call.admission.editable:
             return NOTHING
         await call.admission.admit(0)
         call.admission.give_back()
@@ -181,6 +164,27 @@ class LiveSession:
             self._standby, self._input_at = standby, time.monotonic()
             self._start_timer()
             return protocol.set_maximum(admission.maximum) if request.lowerable else None
+
+    async def _read(self, event: Json) -> tuple[bool, ErrorAgent | None]:
+        with self._lock:
+            signals, self._event_at = self.protocol.read_received(event), time.monotonic()
+        stop, was_read = None, False
+        for signal in signals:
+            if signal.kind is Received.ECHO:
+                return False, None
+            if signal.kind is Received.SIDE_CHARGE:
+                await self._charge_side(event)
+            elif signal.kind is Received.REJECTION:
+                self._reject(signal, event)
+            elif (response := await self._response_for(signal, event)) is not None:
+                if not was_read:
+                    response.read(event)
+                was_read, stop = True, self._advance(signal, response)
+                if response.was_unheld and response.call.phase is Phase.ENDED:
+                    await self._stop_unless_another_fits()
+        if stop is not None:
+            stop.response = event
+        return True, stop
 
     async def _response_for(self, signal: Signal, event: Json) -> LiveResponse | None:
         protocol, key = self.protocol, signal.key
@@ -261,6 +265,10 @@ class LiveSession:
         """An answer that reaches the maximum in the session's setup was cut by a limit, too."""
         if self._setup_limit[0] is not None:
             response.call.admission.tight, response.call.admission.maximum = self._setup_limit
+
+    def _needs_maximum(self) -> bool:
+        scope = self._place[0]
+        return is_limited(scope) or scope.policy.max_output_tokens is not None
 
     def _unfinished(self) -> list[LiveResponse]:
         return [response for response in list(self._running.values()) if not response.is_complete]
