@@ -70,18 +70,19 @@ SDKS = (
     Sdk("cohere", "cohere.core.http_client", "sdks.retrying"),
     Sdk("ollama", "ollama", None),
     Sdk("litellm", "litellm", "sdks.litellm", is_essential=True),
-    Sdk("xai-sdk", "xai_sdk", "sdks.grpc", is_essential=True, is_refused=True),
-    Sdk("google-generativeai", "google.ai.generativelanguage_v1beta", "sdks.grpc", is_essential=True, is_refused=True),
-    Sdk("google-cloud-aiplatform", "google.cloud.aiplatform_v1", "sdks.grpc", is_essential=True, is_refused=True),
-    Sdk("google-cloud-aiplatform", "google.cloud.aiplatform_v1beta1", "sdks.grpc", is_essential=True, is_refused=True),
-    Sdk("aws-sdk-bedrock-runtime", "aws_sdk_bedrock_runtime.client", "sdks.smithy", is_essential=True, is_refused=True),
-    Sdk("curl_cffi", "curl_cffi.requests", "http.unread", is_refused=True),
-    Sdk("niquests", "niquests", "http.unread", is_refused=True),
-    Sdk("websocket-client", "websocket._core", "websockets.unread", is_refused=True),
+    Sdk("xai-sdk", "xai_sdk", "sdks.grpc", True, "model calls"),
+    Sdk("google-generativeai", "google.ai.generativelanguage_v1beta", "sdks.grpc", True, "model calls over gRPC"),
+    Sdk("google-cloud-aiplatform", "google.cloud.aiplatform_v1", "sdks.grpc", True, "model calls over gRPC"),
+    Sdk("google-cloud-aiplatform", "google.cloud.aiplatform_v1beta1", "sdks.grpc", True, "model calls over gRPC"),
+    Sdk("aws-sdk-bedrock-runtime", "smithy_http.aio.crt", "sdks.smithy", True, "model calls through awscrt"),
+    Sdk("curl_cffi", "curl_cffi.requests", "http.unread", refused="model requests"),
+    Sdk("niquests", "niquests", "http.unread", refused="model requests"),
+    Sdk("websocket-client", "websocket._core", "websockets.unread", refused="live sessions"),
 )
 SKIPPABLE = (*dict.fromkeys(sdk.name for sdk in SDKS), LIVE_APIS)  # what `skip_sdks` may name
 
 outcomes: dict[str, str | None] = {}  # for each SDK seen: None if it is hooked, or else why not
+unadapted: set[str] = set()  # those whose release is new to us, so that only the HTTP hooks see their calls
 _wanted = False
 _awaited: set[Sdk] = set()
 _tried: set[Sdk] = set()
@@ -102,6 +103,7 @@ def stop_hooking() -> None:
     global _wanted
     _wanted = False
     outcomes.clear()
+    unadapted.clear()
     _tried.clear()
 
 
@@ -136,6 +138,7 @@ def _hook(sdk: Sdk) -> None:
             outcomes[sdk.name] = f"{type(error).__name__}: {error}"
             log.error("Calls through %s are not traced or limited: it could not be hooked (%s).", sdk.name, error)
             return
+        unadapted.add(sdk.name)
         message = "This release of %s is new to otel-budget (%s). Limits bind, but it may wrap or retry their errors."
         log.warning(message, sdk.name, error)
     outcomes.setdefault(sdk.name, None)

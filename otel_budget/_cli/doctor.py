@@ -75,9 +75,9 @@ def _clients(settings: Settings) -> dict[str, Rows]:
     for name in dict.fromkeys(sdk.name for sdk in registry.SDKS):
         sdk = next(sdk for sdk in registry.SDKS if sdk.name == name)
         if (label := _label(name)) is None:
-            absent += [] if sdk.is_refused else [name]
+            absent += [] if sdk.refused else [name]
         else:
-            rows = uncounted if sdk.is_refused else transports if sdk.is_transport else sdks
+            rows = uncounted if sdk.refused else transports if sdk.is_transport else sdks
             rows.append((label, _SKIPPED if name in settings.skip_sdks else _hook_status(sdk)))
     sdks += [("not installed", ", ".join(absent))] if absent else []
     uncounted += [(label, "not hooked, so no limit sees it") for name in _UNHOOKED if (label := _label(name))]
@@ -101,7 +101,9 @@ def _hook_status(sdk: registry.Sdk) -> str:
     unknown = "this version has none of the modules that are hooked"
     if trouble := next(filter(None, failures), None) or registry.outcomes.get(sdk.name, unknown):
         return f"{_PROBLEM}not hooked: {without_secrets(trouble)}"
-    return f"model calls are {_REFUSED}" if sdk.is_refused else "hooked"
+    if sdk.name in registry.unadapted:
+        return "partly hooked: this version is new to otel-budget"
+    return f"{sdk.refused} are {_REFUSED}" if sdk.refused else "hooked"
 
 
 def _import_failure(module: str) -> str | None:

@@ -121,11 +121,11 @@ def test_price_names_what_it_does_not_know():
 
 
 # Importing every SDK that happens to be installed would be slow.
-ONLY_OPENAI = ",".join({sdk.name for sdk in SDKS} - {"openai"})
+OTHER_SDKS = ",".join({sdk.name for sdk in SDKS} - {"openai", "httpx"})
 
 
 def doctor(*arguments, **env):
-    done = otel_budget_command("doctor", *arguments, env={"OTEL_BUDGET_SKIP_SDKS": ONLY_OPENAI, **env})
+    done = otel_budget_command("doctor", *arguments, env={"OTEL_BUDGET_SKIP_SDKS": OTHER_SDKS, **env})
     return done.returncode, " ".join((done.stdout + done.stderr).split())
 
 
@@ -148,6 +148,7 @@ def test_doctor_shows_what_is_in_force(tmp_path):
 
 def test_doctor_reports_a_dead_store_and_an_sdk_that_cannot_be_hooked_but_no_secrets(tmp_path):
     write(tmp_path / "openai/__init__.py", "")
+    write(tmp_path / "httpx/__init__.py", "")
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{closed.getsockname()[1]}"
@@ -159,6 +160,7 @@ def test_doctor_reports_a_dead_store_and_an_sdk_that_cannot_be_hooked_but_no_sec
             OTEL_EXPORTER_OTLP_HEADERS="authorization=hunter6",
         )
     assert status == 1 and "hunter" not in text
+    assert f"openai {openai.__version__} partly hooked" in text
     assert "PROBLEM: not hooked" in text and "quota store PROBLEM" in text
     assert f"OTLP http/protobuf to http://***@{address}?***, with headers (hidden)" in text
 
