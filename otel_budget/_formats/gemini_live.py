@@ -94,9 +94,12 @@ class GeminiLive(LiveProtocol):
 
     def read_sent(self, message: Json) -> Sent:
         if (live := _get(message, "realtimeInput")) is not None:
-            chunks = _get(live, "mediaChunks")
+            chunks, self.audio_seconds = _get(live, "mediaChunks"), 0
             for blob in as_objects([_get(live, "audio"), _get(live, "video"), chunks]) + as_objects(chunks):
-                self.conversation.add(_size_of(blob))
+                seconds = _seconds_in(blob)
+                self.audio_seconds += seconds or 0
+                tokens = _FRAME_TOKENS if seconds is None else seconds * _TOKENS_A_SECOND
+                self.conversation.add(Size(tokens, tokens))  # a picture's tokens cost no more than those of audio
             if text := as_text(_get(live, "text")):
                 self.conversation.add_text(text, self._model)
             return Sent.REQUEST if text else Sent.INPUT
@@ -166,10 +169,10 @@ class GeminiLive(LiveProtocol):
         self.conversation.add_text([_get(setup, "systemInstruction"), setup.get("tools")], self._model)
 
 
-def _size_of(blob: Json) -> Size:
+def _seconds_in(blob: Json) -> float | None:
+    """None for a picture."""
     kind = as_text(_get(blob, "mimeType")) or "audio"
     if not kind.startswith("audio"):
-        return Size(_FRAME_TOKENS, _FRAME_TOKENS)  # no model charges more for a picture's tokens than for audio
+        return None
     rate = int(stated[1]) if (stated := _SAMPLE_RATE.search(kind)) else _USUAL_SAMPLE_RATE
-    tokens = len(as_text(blob.get("data")) or "") * 0.75 / (2 * rate) * _TOKENS_A_SECOND
-    return Size(tokens, tokens)
+    return len(as_text(blob.get("data")) or "") * 0.75 / (2 * rate)

@@ -137,6 +137,7 @@ class LiveProtocol:
     conversation: Conversation | None = None  # None if each request stands alone
     largest_maximum: int | None = None  # that a request may state
     answers_every_request = True  # with a response or a rejection
+    audio_seconds = 0.0  # in the latest `INPUT`, if the server listens to it for something to answer
     is_speaking = False  # the server has heard the user begin to speak, and not yet stop
     uncountable: str | None = None  # what the session has turned out to be, if that reports no usage
     cancellation: Json | None = None  # the message that ends a response early

@@ -28,6 +28,7 @@ _PCM_BYTES_A_SECOND, _TELEPHONE_BYTES_A_SECOND = 48_000, 8_000
 _TRANSCRIPTION_FEE = to_nanos(0.02 / 60)  # for a second, above the price of any transcription model
 _MAXIMUM, _BETA_MAXIMUM = "max_output_tokens", "max_response_output_tokens"
 _OWN_PROMPT = "instructions", "tools", "input"
+_OTHER_MESSAGES = "response_cancel", "input_audio", "item", "session", "audio"  # as errors name them
 _TRANSCRIBED = "conversation.item.input_audio_transcription.completed"
 
 
@@ -115,7 +116,8 @@ class Realtime(LiveProtocol):
     def read_sent(self, message: Json) -> Sent:
         kind = message.get("type")
         if kind == "input_audio_buffer.append":
-            self._sent += _seconds(message.get("audio"), self._bytes_a_second)
+            seconds = _seconds(message.get("audio"), self._bytes_a_second)
+            self._sent, self.audio_seconds = self._sent + seconds, seconds if self.api is REALTIME else 0
             return Sent.INPUT if self._responds or self.api is TRANSCRIPTION else Sent.OTHER
         if kind == "response.create":
             return Sent.REQUEST if self.api is REALTIME else Sent.OTHER
@@ -141,7 +143,9 @@ class Realtime(LiveProtocol):
             key = as_text(as_object(event.get("response")).get("id"))
             return (Signal(Received.END if kind == "response.done" else Received.OUTPUT, key),)
         if kind == "error":
-            return (Signal(Received.REJECTION, as_text(as_object(event.get("error")).get("event_id"))),)
+            error = as_object(event.get("error"))
+            is_unrelated = any(str(error.get(field)).startswith(_OTHER_MESSAGES) for field in ("code", "param"))
+            return () if is_unrelated else (Signal(Received.REJECTION, as_text(error.get("event_id"))),)
         if kind == _TRANSCRIBED:
             self._latest_utterance, self._transcribed = self._committed - self._transcribed, self._committed
             return (Signal(Received.END if self.api is TRANSCRIPTION else Received.SIDE_CHARGE),)

@@ -112,6 +112,9 @@ class _Realtime(_Session):
             self.send(
                 type="session.updated", event_id="e", session={"type": "realtime", **session, self.field: self.maximum}
             )
+        elif kind == "response.cancel":
+            time.sleep(self.server.latency)
+            self.send(type="error", error={"code": "response_cancel_not_active"})
         elif kind == "conversation.item.create":
             self.text += len(json.dumps(event["item"])) // 8
         elif kind == "input_audio_buffer.append":

@@ -116,7 +116,7 @@ def test_a_repeated_tool_call_is_a_loop(client, server):
 
 
 def test_the_user_can_interrupt_an_answer(client, server):
-    server.latency = 1
+    server.latency = 1.5
     with otel_budget.budget(max_cost=5) as run, connect(client) as session:
         say(session, until="response.created")
         session.input_audio_buffer.append(audio=audio(0.1))
@@ -173,12 +173,31 @@ def test_a_server_that_talks_with_no_input_is_cut_off(client, server, length):
     assert_billed(run, server)
 
 
+@pytest.mark.parametrize("latency", [0, 0.3])
+def test_a_recording_of_many_utterances_stops_within_the_limit(client, server, latency):
+    server.latency, server.output_tokens = latency, 2_000
+    with pytest.raises(ErrorBudget), otel_budget.budget(max_cost=1) as run, connect(client) as session:
+        for _ in range(50):
+            session.input_audio_buffer.append(audio=audio(2))
+            session.input_audio_buffer.append(audio=audio(1, silent=True))
+    assert 0.5 < server.bill <= 1
+    assert_billed(run, server)
+
+
 def test_a_rejected_request_is_free_and_holds_nothing(client, server):
     with otel_budget.budget(max_cost=0.1) as run, connect(client) as session:
         session.response.create(event_id="mine", response={"instructions": "invalid"})
         events_until(session, "error")
         ask(session)
     assert run.usage.total_cost_usd == pytest.approx(server.bill)
+
+
+def test_an_error_about_another_message_is_no_rejection(client, server):
+    server.latency = 0.1
+    with otel_budget.budget(max_turns=1) as run, connect(client) as session:
+        session.response.cancel()
+        assert "error" in ask(session)
+    assert_billed(run, server)
 
 
 def test_a_response_that_is_dropped_is_charged_an_estimate(client, server, telemetry):

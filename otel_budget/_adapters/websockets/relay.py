@@ -63,6 +63,10 @@ class Relay:
         try:
             for outgoing in await self._admit(message):
                 await (self.call(send_unchanged) if outgoing is message else self.raw_send(json.dumps(outgoing)))
+        except Exception as error:
+            if self._session.stop is None or isinstance(error, ErrorAgent):
+                raise
+            raise self._session.stop from error  # it is why the connection has closed
         finally:
             self._sending.release()
 

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import asyncio
 import threading
 import time
-from collections.abc import Callable
 
 from otel_budget._budgets.budget import Budget
 from otel_budget._calls.call import Call, Phase, never, refuse_if_limited
 from otel_budget._calls.live.opening import Opening
+from otel_budget._calls.live.pace import Pace
 from otel_budget._calls.live.response import LiveResponse
 from otel_budget._calls.sizing import Sizing
-from otel_budget._calls.state import state
 from otel_budget._calls.uncounted import LIVE_APIS, is_limited, refuse_uncounted
 from otel_budget._errors import ErrorAgent, ErrorMaxTurns
 from otel_budget._formats.api import Api, Request
@@ -22,7 +20,6 @@ from otel_budget._formats.live import LiveProtocol, Received, Sent, Signal, Size
 
 QUIET_SECONDS = 2.0  # after this long with no input, the server is not about to answer by itself
 _UNANSWERED_SECONDS = 30.0  # for a server that may pass over a request in silence
-_POLL_SECONDS = 0.05
 
 
 class LiveSession:
@@ -38,6 +35,7 @@ class LiveSession:
         self.protocol, self._endpoint, self._is_async = protocol, endpoint, is_async
         self._opening = Opening(has_conversation=protocol.conversation is not None)
         self._place = self._opening.place_of_sender()  # as of the latest message
+        self._pace = Pace(is_async)
         self._lock = threading.RLock()  # for a sender, the reader and the timer; never held while a call waits
         self._standby: LiveResponse | None = None
         self._requested: list[LiveResponse] = []
@@ -134,8 +132,11 @@ class LiveSession:
     async def _stand_by(self) -> Json | None:
         """Returns the message that puts the standby's maximum in place, if one is needed."""
         protocol = self.protocol
+        await self._pace.before_audio(protocol.audio_seconds, lambda: self.is_answering)
+        if self.stop is not None:
+            raise self.stop
         # Holding input back lets the standby lapse, so that a microphone that is left on cannot starve other calls.
-        await self._wait_while(
+        await self._pace.wait_while(
             lambda: bool((held := self._standby) and held.is_in_the_way and not protocol.is_speaking)
         )
         with self._lock:
@@ -143,7 +144,7 @@ class LiveSession:
                 self._input_at = time.monotonic()
                 return None
             self._release_standby()
-        await self._wait_while(self._has_taken_all_room)
+        await self._pace.wait_while(self._has_taken_all_room)
         with self._lock:
             request = protocol.unrequested(True, NOTHING)
             if isinstance(request, VoiceRequest):  # an answer in progress will be part of the next one's input
@@ -155,7 +156,7 @@ class LiveSession:
         try:
             await admission.admit(standby.call.turns)
         except ErrorMaxTurns:
-            await self._wait_while(lambda: self.is_answering)  # so that the caller gets all of the last answer
+            await self._pace.wait_while(lambda: self.is_answering)  # so that the caller gets all of the last answer
             raise
         assert admission.hold is not None
         admission.hold.reply = standby
@@ -278,11 +279,6 @@ class LiveSession:
         most = self.protocol.largest_maximum or 0
         calls = [response.call for response in (*self._requested, *self._unfinished())]
         return any(call.lowered and (call.admission.maximum or 0) < most for call in calls)
-
-    async def _wait_while(self, condition: Callable[[], bool]) -> None:
-        deadline = time.monotonic() + state.settings.max_wait
-        while condition() and time.monotonic() < deadline:
-            await asyncio.sleep(_POLL_SECONDS) if self._is_async else time.sleep(_POLL_SECONDS)
 
     def _release_standby(self) -> None:
         if self._standby is not None:
