@@ -22,6 +22,7 @@ from otel_budget._usage import Tokens
 MAPS_GROUNDING, CACHE_STORAGE = "google:maps-grounding", "google:cache-storage"
 
 _CLIENT_TOOLS = ("functionDeclarations", "function_declarations")
+_FINISH_REASONS = {1: "STOP", 2: "MAX_TOKENS"}  # Google's older clients ask for enums as numbers
 _PICTURE_TOKENS = 2_000  # an answer with less room than this cannot hold a picture
 _VIDEO_BYTES_IN_A_TOKEN = 100  # 300 tokens a second at 240 kbit/s
 
@@ -240,7 +241,8 @@ def _read_candidate(candidate: Json, reply: Reply) -> bool:
             reply.add_text(index, "text", part.get("text"), index)
     if "groundingMetadata" in candidate:
         _read_grounding(as_object(candidate["groundingMetadata"]), reply)
-    if reason := as_text(candidate.get("finishReason")):
+    given = candidate.get("finishReason")
+    if reason := _FINISH_REASONS.get(given, "OTHER") if type(given) is int and given else as_text(given):
         reply.finish_reasons += (reason,)
         reply.cut = reply.cut or reason == "MAX_TOKENS"
         reply.continuation = _continuation(candidate)

@@ -17,7 +17,7 @@ from opentelemetry.trace import INVALID_SPAN, set_span_in_context
 from otel_budget._budgets.budget import Budget
 from otel_budget._telemetry import names
 from otel_budget._usage import LineItem
-from otel_budget._util.background import after_fork, fork_safe_lock
+from otel_budget._util.background import Worker, after_fork, fork_safe_lock
 from otel_budget._util.faults import guard
 from otel_budget._util.money import to_usd
 
@@ -35,12 +35,13 @@ _SUMMED = attrgetter(
 _SECONDS = [0.01 * 2**n for n in range(14)]
 _GAUGES_FRESH_SECONDS = 0.05  # one read of the store serves all the gauges of a collection
 
-_BATCH = 256
+_MOST_BACKLOG = 16_384  # about 5 MB
 # The SDK would replace an empty context with the current one, which belongs to some later call.
 _NO_SPAN = set_span_in_context(INVALID_SPAN, Context())
 
 _lock = fork_safe_lock()
 _catching_up = fork_safe_lock()
+_recorder = Worker("metrics")
 
 
 def record_all(
@@ -55,7 +56,8 @@ def record_all(
 class Metrics:
     """The instruments that one process has on one meter provider.
 
-    A call only appends to a backlog, which is recorded in batches so that labels are worked out once for many calls.
+    A call only appends to a backlog, since recording in the SDK's histograms costs a third as much as all the rest of
+    our work. The backlog is recorded on the reader's thread when it collects, or on one of ours if it grows large.
     Counters are plain sums that the SDK reads when it exports, which is far cheaper than `Counter.add`.
     """
 
@@ -110,20 +112,27 @@ class Metrics:
         self._usage: dict[Labels, list[int]] = {}
         self._refusals: dict[Labels, int] = {}
         self._store_errors = 0
-        self.slowest = 0.0  # of the calls in the backlog
+        self._is_relieving = False
+        self.slowest = self._costliest = 0.0  # of the calls and the runs in the backlog, which become exemplars
         self._backlog: deque[tuple[Recorder, Hashable, Any]] = deque()
 
     def later(self, record: Recorder, kind: Hashable, item: Any) -> None:
         """Queue an item. Before the next collection, `record(self, kind, items)` gets all the items of its kind."""
         self._backlog.append((record, kind, item))
-        if len(self._backlog) >= _BATCH:
-            self._catch_up(wait=False)
+        if len(self._backlog) >= _MOST_BACKLOG:
+            self._relieve()
 
-    def _catch_up(self, wait: bool) -> None:
-        if not _catching_up.acquire(blocking=wait):
-            return
-        try:
-            self.slowest = 0.0
+    def _relieve(self) -> None:
+        if len(self._backlog) >= 2 * _MOST_BACKLOG:  # our thread cannot keep up, or cannot start
+            self._catch_up()
+        elif not self._is_relieving:
+            self._is_relieving = True
+            _recorder.start()
+            _recorder.submit(self._catch_up)
+
+    def _catch_up(self) -> None:
+        with _catching_up:
+            self.slowest = self._costliest = 0.0
             batches: defaultdict[tuple[Recorder, Hashable], list[Any]] = defaultdict(list)
             for _ in range(len(self._backlog)):
                 record, kind, item = self._backlog.popleft()
@@ -131,8 +140,7 @@ class Metrics:
             for (record, kind), items in batches.items():
                 with guard("recording metrics"):
                     record(self, kind, items)
-        finally:
-            _catching_up.release()
+            self._is_relieving = False
 
     def bounded(self, label: str, value: Any) -> Any:
         """Return the value, or `other` if it is new and the label has too many values already."""
@@ -191,9 +199,12 @@ class Metrics:
 
     def record_run(self, budget: Budget, run_labels: Labels, context: Context) -> None:
         """Record a finished run's cost, its turns, and the share of its limit that it used."""
-        self.later(Metrics._add_runs, run_labels, (to_usd(budget.cost), budget.turns, budget.utilization(), context))
+        cost, exemplar = to_usd(budget.cost), None
+        if cost >= self._costliest * 1.01:  # keeping every run's span alive would cost more than it is worth
+            self._costliest, exemplar = cost or 1e-9, context
+        self.later(Metrics._add_runs, run_labels, (cost, budget.turns, budget.utilization(), exemplar))
 
-    def _add_runs(self, run_labels: Labels, runs: list[tuple[float, int, float | None, Context]]) -> None:
+    def _add_runs(self, run_labels: Labels, runs: list[tuple[float, int, float | None, Context | None]]) -> None:
         labels = dict(run_labels)
         runs.sort(key=itemgetter(0), reverse=True)  # the most expensive run is the exemplar
         record_all(self._run_cost, [run[0] for run in runs], labels, runs[0][3])
@@ -202,20 +213,20 @@ class Metrics:
             record_all(self._run_share, shares, labels)
 
     def _observe_usd(self, field: int, _options: CallbackOptions) -> Iterable[Observation]:
-        self._catch_up(wait=True)
+        self._catch_up()
         for labels, sums in self._usage.copy().items():
             if sums[field] or (field == _COST and not sums[_UNPRICED]):
                 yield Observation(to_usd(sums[field]), dict(labels))
 
     def _observe_tokens(self, _options: CallbackOptions) -> Iterable[Observation]:
-        self._catch_up(wait=True)
+        self._catch_up()
         for labels, sums in self._usage.copy().items():
             for kind, count in zip(_TOKEN_KINDS, sums, strict=False):
                 if count:
                     yield Observation(count, {**dict(labels), "otel_budget.token.kind": kind})
 
     def _observe_unpriced(self, _options: CallbackOptions) -> Iterable[Observation]:
-        self._catch_up(wait=True)
+        self._catch_up()
         usage = self._usage.copy()
         return [Observation(sums[_UNPRICED], dict(labels)) for labels, sums in usage.items() if sums[_UNPRICED]]
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -20,12 +21,17 @@ from otel_budget._formats.interactions import STORED_INTERACTION
 from otel_budget._formats.response_ids import inner_id
 from otel_budget._formats.responses import STORED_RESPONSE
 from otel_budget._formats.routes import Free
+from otel_budget._util.context import reset
 from otel_budget._util.faults import guard
 from otel_budget._util.sync import running_loop
+
+_BELOW: ContextVar[bool] = ContextVar("otel_budget_fetching", default=False)  # a layer above is watching this request
 
 
 def concerns_us(target: Target) -> bool:
     """On a host that may serve anything, only the ids of work that we know of do."""
+    if _BELOW.get():
+        return False
     key = target.route.id
     is_known = key in batch_of_file or key in measured_files or inner_id(key) in jobs.pending
     return target.is_model_host or is_known or target.route.kind is Free.UPLOAD
@@ -37,7 +43,7 @@ async def send(request: HttpRequest, target: Target) -> tuple[Any, Answer | None
     if kind is Free.UPLOAD:
         return await _upload(request, target), None
     streams = request.wants_stream = kind is Free.RESULTS or "stream=true" in request.target
-    response = await request.send(None)
+    response = await _send(request)
     status = request.status(response)
     if not 200 <= status < 300:
         return response, None
@@ -58,11 +64,19 @@ async def send(request: HttpRequest, target: Target) -> tuple[Any, Answer | None
     return response, fetch.answer
 
 
+async def _send(request: HttpRequest) -> Any:
+    token = _BELOW.set(True)
+    try:
+        return await request.send(None)
+    finally:
+        reset(_BELOW, token)
+
+
 async def _upload(request: HttpRequest, target: Target) -> Any:
     form = None
     with guard("looking for a batch's file"):
         form = await _batch_form(request)
-    response = await request.send(None)
+    response = await _send(request)
     if form is None or not 200 <= request.status(response) < 300:
         return response
     response, content = await request.read(response)

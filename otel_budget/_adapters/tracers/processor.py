@@ -57,8 +57,10 @@ class BudgetSpanProcessor(SpanProcessor):
         self._prices = None if prices is None else PriceList(check_prices("prices", prices))
 
     def on_start(self, span: Span, parent_context: Context | None = None) -> None:
+        if _is_ours(span):
+            return
         with guard("following a span"):
-            if not _is_ours(span) and self._is_on():
+            if self._is_on():
                 node = traces.ensure_node(span, get_current_span(parent_context))
                 node.link, node.hooked = current_link() or state.ambient, watching()
                 node.request, node.started_in_trace = current_request(), get_current_span().get_span_context().trace_id
@@ -71,8 +73,10 @@ class BudgetSpanProcessor(SpanProcessor):
 
     def _on_ending(self, span: Span) -> None:
         """Runs before any processor's `on_end`, while the span can still be changed."""
+        if _is_ours(span):
+            return
         with guard("adding up a span"):
-            if not _is_ours(span) and (self._is_on() or traces.node_of(span)):
+            if self._is_on() or traces.node_of(span):
                 node = traces.ensure_node(span)
                 if not node.ended:
                     node.ended = True
