@@ -11,16 +11,16 @@ from opentelemetry.trace import Span, StatusCode, set_span_in_context
 
 from otel_budget._budgets import ledger
 from otel_budget._budgets.budget import Budget
-from otel_budget._budgets.hold import Demand
+from otel_budget._budgets.hold import Demand, Hold
 from otel_budget._budgets.quotas.reservation import QuotaReservation
-from otel_budget._budgets.stores.store import bounded
+from otel_budget._budgets.stores.store import Amount, bounded
 from otel_budget._calls import charge_records, thresholds
 from otel_budget._calls.scope import Scope
 from otel_budget._calls.state import state
 from otel_budget._errors import ErrorAgent
 from otel_budget._telemetry import names
 from otel_budget._telemetry.metrics import Labels, Metrics
-from otel_budget._usage import LineItem
+from otel_budget._usage import LineItem, Tokens
 from otel_budget._util.faults import guard, log
 
 
@@ -57,11 +57,7 @@ def settle(
     if hold is None or not ledger.settle(entry, charges, answer=answer):
         return
     if reservations:
-        cost = tokens = 0
-        for charge in charges:
-            cost += charge.cost
-            tokens += charge.tokens.input + charge.tokens.output
-        amount, announce = bounded(cost, tokens, hold.turns), partial(thresholds.announce_for_quota, scope, span)
+        amount, announce = _amount(charges, hold.turns), partial(thresholds.announce_for_quota, scope, span)
         for reservation in reservations:
             if reservation.budgets:
                 reservation.settle(amount, announce, answer)
@@ -77,6 +73,35 @@ def settle(
     for budget in entry.budgets:
         if budget.at_threshold():
             thresholds.announce(budget, span)
+
+
+def settle_after_fault(
+    scope: Scope,
+    entry: ledger.Entry,
+    reservations: Sequence[QuotaReservation],
+    charges: Sequence[LineItem] | None,
+    model: str,
+) -> None:
+    """Close whatever `settle` has left open. If the charges could not be worked out, the hold itself is charged."""
+    assert entry.hold is not None
+    charges = [worst_case(model, entry.hold)] if charges is None else charges
+    if ledger.settle(entry, charges):
+        charge_records.publish(charges, time.time(), scope.attributes)
+    for reservation in reservations:
+        reservation.lapse(_amount(charges, entry.hold.turns))
+
+
+def worst_case(model: str, hold: Hold) -> LineItem:
+    tokens = Tokens(hold.input_tokens, hold.tokens - hold.input_tokens)
+    return LineItem(model, tokens, hold.cost, "estimate", estimated=True)
+
+
+def _amount(charges: Sequence[LineItem], turns: int) -> Amount:
+    cost = tokens = 0
+    for charge in charges:
+        cost += charge.cost
+        tokens += charge.tokens.input + charge.tokens.output
+    return bounded(cost, tokens, turns)
 
 
 def charge_afterwards(

@@ -83,11 +83,6 @@ def _believes_cost(endpoint: Endpoint, reply: Reply) -> bool:
     return not str(endpoint.attributes.get("server.address")).endswith(_OTHER_CURRENCY_DOMAINS)
 
 
-def worst_case(admission: Admission, hold: Hold) -> LineItem:
-    tokens = Tokens(hold.input_tokens, hold.tokens - hold.input_tokens)
-    return LineItem(admission.sizing.request.model, tokens, hold.cost, "estimate", estimated=True)
-
-
 def _tool_fees(url: str, reply: Reply) -> int:
     fees = 0
     for model, tokens in reply.tool_models:

@@ -6,15 +6,15 @@ import itertools
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from enum import Enum, auto
-from time import perf_counter, time
+from time import perf_counter
 from typing import Any
 
 from opentelemetry.trace import Span
 
-from otel_budget._budgets import ledger, refusals
+from otel_budget._budgets import refusals
 from otel_budget._budgets.budget import NOTHING_HELD, Budget
 from otel_budget._budgets.hold import Hold, OpenReply
-from otel_budget._calls import accounting, bill, charge_records, charged_calls, failures, profiles, repeats, stops
+from otel_budget._calls import accounting, bill, charged_calls, failures, profiles, repeats, stops
 from otel_budget._calls.admission import Admission
 from otel_budget._calls.answer import Answer
 from otel_budget._calls.edits import Edits
@@ -164,8 +164,12 @@ class Call:
 
     def finish(self, error: BaseException | None = None, charges: Sequence[LineItem] | None = None) -> None:
         """Settle and end the span, once. `charges` are for work whose cost is not read from its own reply."""
-        if next(self._endings) == 0:
-            garbage.run_safely(self._finish, error, charges)
+        try:
+            if next(self._endings) == 0:
+                garbage.run_safely(self._finish, error, charges)
+        except BaseException:  # an interrupt, after which nobody will come back for the hold
+            self._settle((), charges)
+            raise
 
     def abandon(self) -> None:
         """Give the hold back, with no charge and no span. For deferred work that is charged elsewhere."""
@@ -239,10 +243,7 @@ class Call:
                 self.scope, admission, admission.reservations, charges or (), provider, span, answer=length, tools=tools
             )
         except BaseException as fault:
-            if ledger.settle(admission, worst_case := [bill.worst_case(admission, hold)]):
-                charge_records.publish(worst_case, time(), self.scope.attributes)
-            for reservation in admission.reservations:
-                reservation.lapse()
+            accounting.settle_after_fault(self.scope, admission, admission.reservations, charges, sizing.request.model)
             if not isinstance(fault, Exception):
                 raise
             report_fault("charging a call", fault)
@@ -258,7 +259,7 @@ class Call:
         reply, sizing, seconds = answer.reply, admission.sizing, perf_counter() - self.sent_at
         assert admission.hold is not None
         if sizing.is_batch:  # it may be running, under an id that we never learnt
-            return [bill.worst_case(admission, admission.hold)] if admission.hold.cost else [], None
+            return [accounting.worst_case("", admission.hold)] if admission.hold.cost else [], None
         if reply.final:
             seen = 0
         elif admission.reserves and sizing.endpoint.keeps_generating and not (reply.finish_reasons or reply.error):

@@ -104,10 +104,10 @@ class QuotaReservation:
         if self._hold_id is not None:
             self.settle(_NOTHING, None)
 
-    def lapse(self) -> None:
-        """Charge the whole hold, for a call whose cost could not be worked out."""
+    def lapse(self, amount: Amount) -> None:
+        """Settle the hold if it is still open, for a call whose own settling has failed or was interrupted."""
         if self._hold_id is not None:
-            self.settle(self._held, None)
+            self.settle(amount, None)
 
     def settle(self, amount: Amount, then: OnThreshold | None, answer: tuple[str, int] | None = None) -> None:
         """Replace the hold by `amount`. `answer` is the model and the length of its answer.
@@ -134,7 +134,7 @@ class QuotaReservation:
     def _send(
         self, hold_id: str, amount: Amount, then: OnThreshold | None, step: Callable[[bool], list[Balance]] | None
     ) -> None:
-        loop, reserved, self._hold_id = running_loop(), self._hold_id is not None, None
+        loop, reserved = running_loop(), self._hold_id is not None
 
         def settled(balances: list[Balance], amount: Amount) -> None:
             for position, budget in enumerate(self.budgets):
@@ -143,6 +143,7 @@ class QuotaReservation:
 
         wait = loop is None and not self._is_async and not self.dry_run
         self._client.settle(Settlement(hold_id, self.accounts, amount, settled, step), wait=wait, reserved=reserved)
+        self._hold_id = None  # only now, so that a settlement that was interrupted can be made again
 
 
 def store_error(failure: StoreFailure) -> ErrorStore:

@@ -71,23 +71,26 @@ class SqliteFile:
         if self._pid != os.getpid():
             self._leave_parent()
         now = time.monotonic()
-        if self._lock.acquire(False) or (wait and self._lock.acquire(True, _MAX_WAIT)):
-            try:
-                while True:
-                    try:
-                        cursor = self._cursor
-                        if cursor is None or now >= self._check_at or checkpoint:
-                            cursor = self._checked_cursor(wait, recreate, checkpoint)
-                        return self._transact(cursor, work, commit)
-                    except (_Busy, sqlite3.Error, OSError, OverflowError, struct.error) as error:
-                        if not _is_busy(error):
-                            self._disconnect()
-                            raise StoreFailure(f"The quota store {self._path} cannot be used: {error}") from error
-                    if not wait or time.monotonic() > now + _MAX_WAIT:
-                        break
-                    # SQLite's own waiting backs off to 100 ms, which starves whoever has waited longest.
-                    time.sleep(_jitter.uniform(0.0002, 0.002))
-            finally:
+        taken: list[bool] = []
+        try:
+            # Taking the lock and noting that we have it are one step, so that Ctrl-C cannot come between them.
+            taken.extend(map(self._lock.acquire, (wait,), (_MAX_WAIT if wait else -1,)))
+            while taken[0]:
+                try:
+                    cursor = self._cursor
+                    if cursor is None or now >= self._check_at or checkpoint:
+                        cursor = self._checked_cursor(wait, recreate, checkpoint)
+                    return self._transact(cursor, work, commit)
+                except (_Busy, sqlite3.Error, OSError, OverflowError, struct.error) as error:
+                    if not _is_busy(error):
+                        self._disconnect()
+                        raise StoreFailure(f"The quota store {self._path} cannot be used: {error}") from error
+                if not wait or time.monotonic() > now + _MAX_WAIT:
+                    break
+                # SQLite's own waiting backs off to 100 ms, which starves whoever has waited longest.
+                time.sleep(_jitter.uniform(0.0002, 0.002))
+        finally:
+            if taken == [True]:
                 self._lock.release()
         if wait:
             raise StoreFailure(f"The quota store {self._path} stayed locked for {_MAX_WAIT:g} s")

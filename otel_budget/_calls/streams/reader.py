@@ -44,8 +44,8 @@ class StreamReader:
 
     def end(self, error: BaseException | None = None) -> None:
         if not self.ended:
-            self.ended = True
             self.receiver.finish(error)
+            self.ended = True
 
     def raise_stop(self) -> None:
         stop, self.answer.stop = self.answer.stop, None

@@ -1,0 +1,67 @@
+"""Ctrl-C at any point of a call leaves no hold or lock behind."""
+
+import gc
+import itertools
+import sys
+
+import httpx2
+import pytest
+
+import otel_budget
+from otel_budget import Quota, budget, quota_status
+from otel_budget._budgets import ledger
+from tests.core.helpers import MESSAGES, chat_reply, open_holds
+from tests.provider import Usage, chat_events, sse
+
+BODY = {"model": "gpt-4o", "messages": MESSAGES}
+EVENTS = b"".join(map(sse, chat_events(BODY | {"stream_options": {"include_usage": True}}, Usage(9, 9), False, 1)))
+
+
+def interrupted_at(point, work):
+    """Python raises an interrupt as a function starts or a built-in returns. Returns where it was, if it came."""
+    count, where = itertools.count(), []
+
+    def profile(frame, event, argument):
+        is_ours = "otel_budget" in frame.f_code.co_filename
+        ends_with = event == "c_return" and argument.__name__ == "__exit__"
+        if is_ours and event in ("call", "c_return") and not ends_with and next(count) == point:
+            where.append(f"{frame.f_code.co_qualname}:{frame.f_lineno}")
+            raise KeyboardInterrupt
+
+    sys.setprofile(profile)
+    try:
+        work()
+    except KeyboardInterrupt:
+        pass
+    finally:
+        sys.setprofile(None)
+    return where
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning", "ignore:coroutine .* was never awaited")
+@pytest.mark.parametrize("with_quota", [False, True])
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_interrupt_anywhere_leaves_nothing_held(tmp_path, stream, with_quota):
+    quota = Quota(max_cost=1000)
+    otel_budget.instrument(quotas=[quota] * with_quota, store=f"sqlite:///{tmp_path}/q.db", max_wait=1)
+    reply = {"content": EVENTS} if stream else {"json": chat_reply().body}
+    client = httpx2.Client(transport=httpx2.MockTransport(lambda _: httpx2.Response(200, **reply)))
+
+    def call():
+        client.post("https://api.openai.com/v1/chat/completions", json=BODY | {"stream": stream})
+
+    leaks = []
+    with budget(max_cost=1000) as run:
+        call()
+        for point in itertools.count():
+            if not (where := interrupted_at(point, call)):
+                break
+            assert not ledger.LOCK.locked(), where
+            if open_holds():
+                gc.collect()
+            if open_holds() or run._budget.held_cost or (with_quota and quota_status(quota).reserved):
+                leaks += where
+                break
+            assert point < 5000
+        call()
+    assert point > 100 and not leaks
