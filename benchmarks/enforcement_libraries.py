@@ -15,7 +15,7 @@ import openai
 from tests.support import PROMPT
 
 LIMIT = 0.10
-LIMIT_IN_TOKENS = 19_375  # $0.10 at the usual call's mix, for a library that has no dollars
+TOKENS_IN_A_DOLLAR = 193_750  # at the usual call's mix, for a library that has no dollars
 MAX_TOKENS = 600
 GPT, CLAUDE = "gpt-4o", "claude-sonnet-4-5"
 RULES = PROMPT * 10
@@ -39,24 +39,24 @@ class ThroughSdks:
 
     def __init__(self, url, stop, wrap=lambda client: client):
         self.stop = stop
-        self._openai = wrap(openai.OpenAI(base_url=f"{url}/v1", max_retries=0))
-        self._async_openai = wrap(openai.AsyncOpenAI(base_url=f"{url}/v1", max_retries=0))
-        self._anthropic = wrap(anthropic.Anthropic(base_url=url, max_retries=0, timeout=60))
+        self.openai = wrap(openai.OpenAI(base_url=f"{url}/v1", max_retries=0))
+        self.async_openai = wrap(openai.AsyncOpenAI(base_url=f"{url}/v1", max_retries=0))
+        self.anthropic = wrap(anthropic.Anthropic(base_url=url, max_retries=0, timeout=60))
 
     def ask(self, **request):
-        self._openai.chat.completions.create(**chat_request(**request))
+        self.openai.chat.completions.create(**chat_request(**request))
 
     async def ask_async(self):
-        await self._async_openai.chat.completions.create(**chat_request())
+        await self.async_openai.chat.completions.create(**chat_request())
 
     def stream(self, chunks=None):
-        read(self._openai.chat.completions.create(**chat_request(), stream=True), chunks)
+        read(self.openai.chat.completions.create(**chat_request(), stream=True), chunks)
 
     def respond(self):
-        self._openai.responses.create(model=GPT, input=PROMPT, max_output_tokens=MAX_TOKENS)
+        self.openai.responses.create(model=GPT, input=PROMPT, max_output_tokens=MAX_TOKENS)
 
     def ask_claude(self):
-        self._anthropic.messages.create(**chat_request(model=CLAUDE), system=CACHED_RULES)
+        self.anthropic.messages.create(**chat_request(model=CLAUDE), system=CACHED_RULES)
 
 
 class ThroughLitellm:
@@ -131,18 +131,18 @@ class ThroughPydanticAi:
 
 
 @contextlib.contextmanager
-def otel_budget(url, shared=False):
+def otel_budget(url, shared=False, limit=LIMIT):
     import otel_budget
 
     if shared:
-        otel_budget.instrument(quotas=[otel_budget.Quota(max_cost=LIMIT)], store="sqlite:///quotas.db")
+        otel_budget.instrument(quotas=[otel_budget.Quota(max_cost=limit)], store="sqlite:///quotas.db")
     else:
-        otel_budget.instrument(max_cost=LIMIT)
+        otel_budget.instrument(max_cost=limit)
     yield ThroughSdks(url, otel_budget.ErrorAgent)
 
 
 @contextlib.contextmanager
-def shekel(url, shared=False):
+def shekel(url, shared=False, limit=LIMIT):
     import shekel
     from shekel.backends.redis import RedisBackend
 
@@ -153,46 +153,48 @@ def shekel(url, shared=False):
             super().ask_claude()
 
     store = {"tenant_id": "all", "name": "all", "backend": RedisBackend(os.environ["REDIS_URL"])} if shared else {}
-    with shekel.budget(max_usd=LIMIT, **store) as budget:
+    with shekel.budget(max_usd=limit, **store) as budget:
         yield ToldClaudesPrice(url, shekel.BudgetExceededError)
 
 
 @contextlib.contextmanager
-def agentbudget(url):
+def agentbudget(url, limit=LIMIT):
     import agentbudget
 
-    agentbudget.init(LIMIT, max_repeated_calls=10**6)
+    agentbudget.init(limit, max_repeated_calls=10**6)
     yield ThroughSdks(url, agentbudget.BudgetExhausted)
 
 
 @contextlib.contextmanager
-def tokencap(url, shared=False):
+def tokencap(url, shared=False, limit=LIMIT):
     # Without tiktoken, which litellm brings, it counts a prompt as this provider bills it, and downloads nothing.
     sys.modules["tiktoken"] = None
     import tokencap
 
     block = tokencap.Threshold(at_pct=1.0, actions=[tokencap.Action(kind=tokencap.ActionKind.BLOCK)])
-    policy = tokencap.Policy(dimensions={"session": tokencap.DimensionPolicy(LIMIT_IN_TOKENS, [block])})
+    policy = tokencap.Policy(
+        dimensions={"session": tokencap.DimensionPolicy(round(limit * TOKENS_IN_A_DOLLAR), [block])}
+    )
     # Its sums are always in a SQLite file in the working folder, by default under a name for each process.
     tokencap.init(policy, identifiers={"session": "all"} if shared else None, quiet=True)
     yield ThroughSdks(url, tokencap.BudgetExceededError, tokencap.wrap)  # patch() breaks this openai's constructor
 
 
 @contextlib.contextmanager
-def agentguard47(url, shared=False):
+def agentguard47(url, shared=False, limit=LIMIT):
     import agentguard
 
     store = {"store": agentguard.JsonFileStateStore("budget.json"), "key": "all"} if shared else {}
-    guard = agentguard.BudgetGuard(max_cost_usd=LIMIT, **store)
+    guard = agentguard.BudgetGuard(max_cost_usd=limit, **store)
     tracer = agentguard.Tracer(sink=agentguard.JsonlFileSink("traces.jsonl"))
     for patch in (agentguard.patch_openai, agentguard.patch_openai_async, agentguard.patch_anthropic):
         patch(tracer, budget_guard=guard)
     yield ThroughSdks(url, agentguard.BudgetExceeded)
 
 
-def agentguard47_store(url):
+def agentguard47_store(url, limit=LIMIT):
     """Only with a store does it reserve, so that mode gets a column of its own."""
-    return agentguard47(url, shared=True)
+    return agentguard47(url, shared=True, limit=limit)
 
 
 LIBRARIES = {
@@ -202,7 +204,7 @@ LIBRARIES = {
     "tokencap": tokencap,
     "agentguard47": agentguard47,
     "agentguard47, file store": agentguard47_store,
-    "litellm": lambda url: contextlib.nullcontext(ThroughLitellm(url)),
+    "litellm SDK": lambda url: contextlib.nullcontext(ThroughLitellm(url)),
     "pydantic-ai": lambda url: contextlib.nullcontext(ThroughPydanticAi(url)),
 }
 # Those that can keep one limit for several processes.

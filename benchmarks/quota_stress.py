@@ -1,6 +1,7 @@
 """8 processes of 25 concurrent calls spend one set of quotas, and the provider's true bill is the judge.
 
 Each store has a calm round, and a rough one in which workers get SIGKILL and Redis crashes and comes back.
+In a third, a job that fits has its long answers cut by their shares, and leaves its streams unread for a while.
 Run `python -m benchmarks.quota_stress`. The Redis rounds need valkey-server or redis-server on PATH.
 """
 
@@ -20,6 +21,7 @@ import openai
 import otel_budget
 from benchmarks import rig
 from otel_budget import ErrorBudget, ErrorStore, Quota
+from tests import uneven
 from tests.provider import Canned, FakeProvider
 from tests.servers.redis_server import RedisServer
 from tests.support import PROMPT
@@ -178,6 +180,41 @@ def play(kind, rough, seconds):
     return [*row, f"{time.monotonic() - began:.0f}", "FAILED" if faults else "ok"], faults
 
 
+def work_unevenly(store, limit, url, steps):
+    logging.getLogger("otel_budget").setLevel(logging.CRITICAL)
+    otel_budget.instrument(quotas=[Quota(max_cost=limit)], store=store, service_name="stress", max_wait=60)
+    uneven.run_all(url, steps)
+
+
+def play_uneven(kind):
+    """A worker fails unless each of its answers arrives whole, once."""
+    began, plans = time.monotonic(), [uneven.plan(seed, workers=12) for seed in range(PROCESSES // 2)]
+    limit = round(1.8 * sum(map(uneven.cost_of, plans)), 2)
+    with contextlib.ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        provider = stack.enter_context(uneven.UnevenProvider(latency=0.3))
+        store = stack.enter_context(RedisServer(folder)).url if kind == "redis" else f"sqlite:///{folder}/quotas.db"
+        process = multiprocessing.get_context("forkserver").Process
+        workers = [process(target=work_unevenly, args=(store, limit, provider.url, steps)) for steps in plans]
+        for worker in workers:
+            worker.start()
+        for worker in workers:
+            worker.join()
+        otel_budget.instrument(quotas=[quota := Quota(max_cost=limit)], store=store, service_name="stress")
+        status = otel_budget.quota_status(quota)
+        otel_budget.uninstrument()
+    checks = {
+        "a worker failed": any(worker.exitcode for worker in workers),
+        "no share cut an answer": not provider.cut,
+        "the bill passed the quota": provider.bill.usd > limit,
+        "the store disagrees with the bill": status.reserved or abs(status.spent - provider.bill.usd) > ROUNDING,
+    }
+    faults = [fault for fault, happened in checks.items() if happened]
+    dollars = (limit, provider.bill.usd, status.spent, status.reserved)
+    row = [f"{kind}, uneven", 0, 0, provider.bill.requests, *(f"${usd:.4f}" for usd in dollars)]
+    return [*row, f"{time.monotonic() - began:.0f}", "FAILED" if faults else "ok"], faults
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--store", choices=["sqlite", "redis"], help="default: both")
@@ -185,6 +222,7 @@ def main():
     options = parser.parse_args()
     kinds = [options.store] if options.store else ["sqlite", "redis"]
     rounds = [play(kind, rough, options.seconds) for kind in kinds for rough in (False, True)]
+    rounds += map(play_uneven, kinds)
     header = [
         "Store",
         "Kills",

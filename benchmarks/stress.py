@@ -23,6 +23,7 @@ import otel_budget
 from benchmarks import rig
 from otel_budget._budgets import ledger
 from otel_budget._util import faults
+from tests import uneven
 from tests.provider import Canned, FakeProvider
 from tests.support import PROMPT
 
@@ -168,6 +169,22 @@ def chaos(threads, tasks, seed):
     assert not any(forks)
 
 
+def sharing(jobs, workers=24):
+    """Jobs that fit, in which shares cut the long answers and streams lie unread while their owners make calls."""
+    otel_budget.instrument(max_wait=60)
+    requests = resent = 0
+    for seed in range(jobs):
+        steps = uneven.plan(seed, workers)
+        limit = 2 * uneven.cost_of(steps)
+        with uneven.UnevenProvider(latency=0.05) as provider, otel_budget.budget(max_cost=limit) as run:
+            uneven.run_all(provider.url, steps, threads=workers)
+        assert abs(provider.bill.usd - run.usage.total_cost_usd) < 1e-6 and provider.bill.usd <= limit
+        assert not ledger._open_entries
+        requests, resent = requests + provider.bill.requests, resent + provider.cut
+    print(f"{jobs} uneven jobs: {requests:,} requests, {resent} of them sent again. Every answer arrived whole, once.")
+    assert resent, "no share cut an answer"
+
+
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--traces", type=int, default=100_000, help="of ten calls each; 0 skips the memory load")
@@ -183,6 +200,7 @@ def main(arguments=None):
     if options.tasks:
         faulthandler.dump_traceback_later(300, exit=True)
         chaos(options.threads, options.tasks, options.seed)
+        sharing(max(options.tasks // 200, 5))
         faulthandler.cancel_dump_traceback_later()
 
 

@@ -7,13 +7,16 @@ import random
 import openai
 import pytest
 
+import otel_budget
 from otel_budget import ErrorAgent, budget
 from otel_budget._budgets import ledger
 from otel_budget._budgets.budget import Budget
 from otel_budget._budgets.decision import Send
 from otel_budget._budgets.hold import UNLIMITED, Demand
+from otel_budget._calls.streams.body import StreamBody
 from otel_budget._config.limits import Limits
 from otel_budget._usage import LineItem, Tokens
+from tests import uneven
 from tests.core.helpers import collect, failure, open_holds
 
 
@@ -103,3 +106,18 @@ async def test_real_calls_that_end_every_which_way_keep_the_bill_within_the_limi
     assert not [task.exception() for task in tasks if not task.cancelled() and task.exception()]
     assert 0 < provider.bill.usd - 1e-9 <= run.usage.total_cost_usd <= limit
     assert not open_holds()
+
+
+def test_with_resends_and_reading_ahead_every_answer_arrives_whole_once_within_the_limit(monkeypatch):
+    read_ahead, take_over, cuts = [], StreamBody._take_over, 0
+    monkeypatch.setattr(StreamBody, "_take_over", lambda *args: take_over(*args) and not read_ahead.append(1))
+    for seed in range(4):
+        otel_budget.instrument(max_wait=30)  # a call that starves would raise
+        steps = uneven.plan(seed, workers=14)
+        limit = 2.2 * uneven.cost_of(steps)
+        with uneven.UnevenProvider(latency=0.02) as provider, budget(max_cost=limit) as run:
+            uneven.run_all(provider.url, steps)
+        assert run.usage.total_cost_usd == pytest.approx(provider.bill.usd) and provider.bill.usd <= limit, seed
+        assert run.usage.model_calls == provider.bill.requests - provider.cut and not open_holds(), seed
+        cuts += provider.cut
+    assert cuts and read_ahead

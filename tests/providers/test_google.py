@@ -221,7 +221,7 @@ def test_every_candidate_is_held(gemini):
 
 
 def test_a_maximum_of_ours_that_the_model_rejects_is_lowered_to_its_limit(gemini):
-    words = "Unable to submit request because it has a maxOutputTokens value that is too large: the supported range is 1 to 8192"
+    words = "The request has a maxOutputTokens value that is too large: the supported range is 1 to 8192"
     gemini.server.script.append(Canned({"error": {"code": 400, "message": words, "status": "INVALID_ARGUMENT"}}, 400))
     with otel_budget.budget(max_cost=0.03):
         assert gemini.sdk.ask(gemini.client).text == ANSWER
