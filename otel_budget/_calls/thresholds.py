@@ -19,6 +19,8 @@ from otel_budget._util.faults import log
 from otel_budget._util.money import format_usd, to_usd
 
 _EVENT = "otel_budget.threshold"
+_REACHED = "Reached %g%% of %s in %s: %s of %s."
+_EARLY = "The warning at %g%% of %s in %s comes early, since the next call does not fit: %s of %s is used."
 
 
 def announce(budget: Budget, span: Span) -> None:
@@ -75,7 +77,8 @@ def _announce_between(budget: Budget, before: float, after: float, span: Span) -
                 budget.kind, budget.name, budget.quota_key, setting, fraction, unit(used), unit(limit), budget.usage()
             )
             shown = [format_usd(to_usd(n)) if setting == "max_cost" else f"{n:,}" for n in (used, limit)]
-            log.warning("Reached %g%% of %s in %s: %s of %s.", 100 * fraction, setting, describe(budget), *shown)
+            message = _REACHED if _fraction(budget, setting, used, limit) >= fraction else _EARLY
+            log.warning(message, 100 * fraction, setting, describe(budget), *shown)
             _add_event(threshold, span)
             _call_back(budget, threshold)
 
