@@ -8,6 +8,9 @@ from pathlib import Path
 import grimp
 import pytest
 
+from otel_budget._budgets.budget import Budget
+from otel_budget._config.limits import Limits
+
 ROOT = Path(__file__).parent.parent
 
 
@@ -69,3 +72,15 @@ def test_no_private_name_is_imported(graph):
     }
     assert "ErrorAgent" in imported
     assert not {name for name in imported - modules if name.startswith("_")}
+
+
+def test_only_the_ledger_changes_a_budget():
+    fields = {*vars(Budget("run", None, Limits())), *vars(Budget), *Budget.__annotations__} - {"name"}
+    changes = [
+        f"{file.name}:{node.lineno}"
+        for file in ROOT.glob("*otel_budget/**/*.py")
+        for node in ast.walk(ast.parse(file.read_bytes()))
+        if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) and node.attr in fields
+        if re.search(r"(budget|budgets\[.*\]|untraced|process)$", ast.unparse(node.value))
+    ]
+    assert changes and {change.partition(":")[0] for change in changes} == {"ledger.py"}, changes

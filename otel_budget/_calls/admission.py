@@ -4,29 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from dataclasses import replace
-from functools import cached_property
 
 from opentelemetry.trace import Span
 
 from otel_budget._budgets import ledger, refusals
 from otel_budget._budgets.budget import Budget
 from otel_budget._budgets.decision import Measure, Refuse, Send, Wait, decide
-from otel_budget._budgets.hold import ON_EVENT_LOOP, UNLIMITED, Demand, Hold
+from otel_budget._budgets.hold import ON_EVENT_LOOP, Demand, Hold
 from otel_budget._budgets.quotas.reservation import QuotaReservation
 from otel_budget._budgets.wait_queue import Waiter
 from otel_budget._calls import accounting, stops, thresholds
 from otel_budget._calls.approval import Approval
 from otel_budget._calls.dry_run import Prediction
 from otel_budget._calls.final_answer import Turn, note_work_between_turns
+from otel_budget._calls.plan import Plan
 from otel_budget._calls.scope import Scope
 from otel_budget._calls.sizing import Sizing, UnknownSize
 from otel_budget._calls.state import state
 from otel_budget._calls.waiting import Waiting
 from otel_budget._errors import ErrorAgent
-from otel_budget._formats.defaults import default_maximum
-from otel_budget._formats.fields import NOTHING, Json, merged
-from otel_budget._prices.rates import Rates
+from otel_budget._formats.fields import NOTHING, Json
 from otel_budget._util.background import garbage
 from otel_budget._util.sync import current_worker, running_loop
 
@@ -36,25 +33,14 @@ _TOO_SHORT = 1_024  # with a cheaper model at hand, an answer held to less than 
 ENCLOSING_HOLDS: ContextVar[tuple[Hold, ...]] = ContextVar("otel_budget_enclosing_holds", default=())
 
 
-class Admission(ledger.Entry):
+class Admission(Plan, ledger.Entry):
     """Takes one call through the ledger and the quota stores, once for each attempt to send it."""
 
     demand: Demand
-    rates: Rates | None = None  # what the hold was priced at
     cost_limit: Budget | None = None
     reservations: Sequence[QuotaReservation] = ()
-    reserves = False  # some limit needs the worst case to be held
     prediction: Prediction | None = None  # of a dry run
     waited = 0.0
-
-    maximum: int | None = None  # what we put on the request, if anything
-    body_edits: Json = NOTHING  # our other changes to it
-    asked_model: str | None = None  # the model before a fallback
-
-    # What earlier attempts have shown.
-    cut_at: int | None = None  # a share cut the answer at this length
-    ceiling: int | None = None  # the host rejected a larger maximum
-    rejects_maximum = False  # the host takes the request only with the caller's own maximum, or none
 
     may_wait = True
     turn: Turn | None = None  # with `final_answer`
@@ -66,11 +52,6 @@ class Admission(ledger.Entry):
     def __init__(self, sizing: Sizing, scope: Scope, parent: Span, is_async: bool, can_edit: Callable[[], bool]):
         self.budgets = (*scope.budgets, state.process)
         self.sizing, self.scope, self._parent, self._is_async, self.can_edit = sizing, scope, parent, is_async, can_edit
-
-    @cached_property
-    def editable(self) -> bool:
-        """It is looked up only when an edit is wanted, since that means a search of the headers for a signature."""
-        return state.settings.edit_requests and self.sizing.request.editable and self.can_edit()
 
     async def admit(self, turns: int) -> None:
         """Sets `hold`, or raises with nothing held."""
@@ -99,12 +80,11 @@ class Admission(ledger.Entry):
     async def admit_unchanged(self) -> None:
         """For another attempt with a request that can no longer be edited. Our maximum counts as the caller's."""
         tight, maximum, request = self.tight, self.maximum, self.sizing.request
-        stated, request.max_output, self.editable = request.max_output, maximum or request.max_output, False
+        stated, request.max_output, self._editable = request.max_output, maximum or request.max_output, False
         try:
             await self.admit(0)
         finally:
-            request.max_output = stated
-            del self.editable
+            request.max_output, self._editable = stated, None
         self.tight, self.maximum = tight, maximum
 
     def hold_nothing(self, turns: int) -> None:
@@ -256,32 +236,6 @@ class Admission(ledger.Entry):
                 if verdict.setting == "busy" or not await self.ask_for_more(verdict.budget, error):
                     raise self.stop(verdict.budget, error)
 
-    def _demand(self, turns: int) -> Demand:
-        sizing, policy = self.sizing, self.scope.policy
-        request = sizing.request
-        lowerable = request.lowerable and not self.rejects_maximum
-        stated, self.maximum = request.max_output, None
-        if self.reserves or policy.max_output_tokens is not None or self.asked_model is not None:
-            self.rates = sizing.rates()
-            default = None if policy.dry_run else policy.max_output_tokens
-            if lowerable and (default if stated is None else self.asked_model) is not None and self.editable:
-                most = stated or default or 0
-                stated = self.maximum = min(most, sizing.model_maximum(self.rates) or most)
-        if not self.reserves:
-            return Demand(request.model, turns)
-        if sizing.careful_input is None:  # nothing is lowered or refused on a rough demand
-            return sizing.demand(self.rates, turns, stated, lowerable)
-        demand = sizing.demand(self.rates, turns, stated, lowerable and self.editable)
-        ceilings = [demand.lowered_at_most, self.ceiling, sizing.profile.accepted_maximum]
-        if stated is None:
-            ceilings[0] = demand.lowered_at_most - sizing.output_so_far
-            ceilings.append(default_maximum(sizing.endpoint.provider, request.model))
-        demand.lowered_at_most = min(ceiling for ceiling in ceilings if ceiling is not None)
-        if self.cut_at is not None:  # it is sent again only once, so it takes all the room that there is
-            least = max(demand.least_output, min(stops.clearly_more(self.cut_at), demand.output))
-            demand = replace(demand, least_output=least, floor=UNLIMITED, cut_risk=0)
-        return demand
-
     def _demand_of_unknown_size(self, turns: int, unknown: UnknownSize) -> Demand:
         for budget in self.limited():
             if budget.limits.reserves and not budget.limits.dry_run:
@@ -355,26 +309,6 @@ class Admission(ledger.Entry):
             self.demand = self._demand(self.demand.turns)
         if prediction.refusal is not None and earlier is None:
             self.stop(prediction.refusal.budget, self._refusal(prediction.refusal), dry_run=True)
-
-    def _cheaper_model(self) -> str | None:
-        policy = self.scope.policy
-        model = policy.fallback.get(self.sizing.request.model)
-        return None if not model or policy.dry_run or self.sizing.endpoint.fixes_model or not self.editable else model
-
-    def _would_fall_back(self, budgets: Sequence[Budget]) -> bool:
-        return self.asked_model is None and any(map(thresholds.past_cost, budgets)) and bool(self._cheaper_model())
-
-    def _fall_back(self) -> bool:
-        model = self._cheaper_model()
-        if model is not None:
-            self.asked_model = self.asked_model or self.sizing.request.model
-            self._edit(self.sizing.api.with_model(model))
-        return model is not None
-
-    def _edit(self, edits: Json) -> None:
-        api, endpoint, request = self.sizing.api, self.sizing.endpoint, self.sizing.request
-        self.body_edits = self.body_edits | edits
-        self.sizing = Sizing(api, endpoint, api.read_request(merged(request.body, edits)))
 
     def _refusal(self, verdict: Refuse) -> ErrorAgent:
         return stops.refusal(verdict, self.demand, self.sizing, self.rates, self.cut_at, self.rejects_maximum)

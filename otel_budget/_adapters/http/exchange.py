@@ -240,9 +240,8 @@ class Exchange:
         if call.phase is Phase.ENDED:  # its reply broke off, and has been charged
             return self._open(call.admission.may_wait, is_retry=True)
         self.call = call
-        call.admission.can_edit = self._can_edit
+        call.admission.send_through(self._can_edit)
         self._request.wants_stream = call.admission.sizing.request.stream
-        vars(call.admission).pop("editable", None)
         return receiver
 
     def _open(self, may_wait: bool, is_retry: bool = False) -> Receiver | None:
