@@ -65,7 +65,7 @@ def settle(
         at = reservations[0].accounts[0].called_at if reservations and reservations[0].accounts else time.time()
         charge_records.publish(charges, at, scope.attributes, entry.job)
     if charges and (metrics := state.providers.metrics()) is not None:
-        metrics.count_charges(charges, provider, run_labels(metrics, scope) if scope.run else ())
+        metrics.count_charges(charges, provider, run_labels(metrics, scope) if scope.name or scope.attributes else ())
     for observer in state.observers:
         observer.charged(charges)
     for listener in scope.listeners:

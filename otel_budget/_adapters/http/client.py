@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from otel_budget._adapters.http.bodies import Form
+from otel_budget._adapters.http.sdk_call import Hint
 from otel_budget._calls.streams.reader import StreamReader
 
 
@@ -29,6 +30,7 @@ class HttpRequest:
     target: str  # the path and the query
     native: Any = None  # the library's own object for the request, if it has one
     sent: Any = None  # the same, as `send` last gave it to the library
+    hint: Hint | None = None  # from a sender that knows its server to be a model host, as the proxy does
     can_be_rewritten = True  # False once the body has turned out to be a file or a one-shot stream
     is_lower_layer = False  # a hook of the same library has already seen the request, if there is a call in flight
     earlier_error: BaseException | None = None  # why the library is sending it again

@@ -8,7 +8,13 @@ from urllib.parse import quote
 
 from otel_budget._adapters.http import bodies, replies, results, signatures
 from otel_budget._adapters.http.client import Edited, HttpRequest
-from otel_budget._adapters.http.recognition import Target, looks_like_model_request, sdk_behind, target_of
+from otel_budget._adapters.http.recognition import (
+    Target,
+    left_to_proxy,
+    looks_like_model_request,
+    sdk_behind,
+    target_of,
+)
 from otel_budget._adapters.http.sdk_call import Hint, Refusal, SdkCall, announced, current_sdk_call, inside_sdk
 from otel_budget._calls import attempts, own_endpoint
 from otel_budget._calls.answer import Answer, Receiver
@@ -99,9 +105,10 @@ async def intercept(request: HttpRequest) -> Any:
 
 def _recognise(request: HttpRequest, sdk: SdkCall | None) -> tuple[Hint | None, Target | None]:
     path = request.target.partition("?")[0]
-    if sdk is not None:
-        hint: Hint | None = sdk.hint
-    else:
+    if request.origin in left_to_proxy:
+        return None, None
+    hint = request.hint if sdk is None else sdk.hint
+    if hint is None:
         name, hint = sdk_behind(request.header("user-agent"))
         if name in state.settings.skip_sdks and not state.guards:
             return None, None

@@ -41,6 +41,8 @@ _INPUT_FIELDS = frozenset(
 )
 _BEDROCK_MODEL = re.compile(r"arn:aws|([\w-]+\.)+[\w:-]+$")
 
+left_to_proxy: set[str] = set()  # the origin of the proxy of `otel-budget run`, which counts those calls itself
+
 
 @dataclass(frozen=True, slots=True)
 class Target:
