@@ -4,6 +4,7 @@ import click
 
 from otel_budget._cli.doctor import doctor
 from otel_budget._cli.price import price
+from otel_budget._cli.proxy import proxy
 from otel_budget._cli.quota import quota
 from otel_budget._cli.report import report
 from otel_budget._cli.run import run
@@ -15,5 +16,5 @@ def main() -> None:
     """Cost, token and turn limits for LLM agents."""
 
 
-for command in (run, report, quota, price, doctor):
+for command in (run, proxy, report, quota, price, doctor):
     main.add_command(command)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import os
 import tempfile
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,17 +11,18 @@ import click
 
 from otel_budget._budgets.stores.store import StoreFailure
 from otel_budget._cli.child import exit_like_child, run_child
-from otel_budget._cli.settings import config_option, failure, load
-from otel_budget._config.values import SettingError, number
+from otel_budget._cli.proxied import Notices, proxied
+from otel_budget._cli.settings import config_option, failure, limit_options, load, say, trace_dir_option
+from otel_budget._config.settings import Settings
 from otel_budget._guard.boot._otel_budget_boot import tell_if_isolated
 from otel_budget._guard.boot._otel_budget_isolation import own_flag
-from otel_budget._guard.guard import Guard, child_environment, release
+from otel_budget._guard.guard import Guard, child_environment, joined, release
 from otel_budget._guard.totals import totals
-from otel_budget._util.text import printable
+from otel_budget._proxy.launch import CannotRelay
 
-_NOT_STARTED = (
-    "No Python process came under the guard, so nothing was counted or limited."
-    " Python must see the PYTHONPATH that it was given, and run without -I, -E and -S."
+_NO_CALL = (
+    "No model call was seen. If the program made any, nothing was counted or limited:"
+    " it must take its base URL from a variable such as OPENAI_BASE_URL, or be a Python that has otel-budget."
 )
 
 
@@ -40,51 +41,55 @@ class _RunCommand(click.Command):
 
 
 @click.command(cls=_RunCommand, context_settings={"allow_interspersed_args": False})
-@click.option("--max-cost", type=float, metavar="USD", help="The most that all its processes may spend together.")
-@click.option("--max-turns", type=click.IntRange(0), metavar="N", help="The most model calls.")
-@click.option("--max-total-tokens", type=click.IntRange(0), metavar="N", help="The most input and output tokens.")
-@click.option(
-    "--trace-dir",
-    metavar="FOLDER",
-    type=click.Path(file_okay=False, path_type=Path),
-    help="Write trace files here, for `otel-budget report`.",
-)
+@limit_options
+@trace_dir_option
 @config_option
+@click.option("--inner", is_flag=True, hidden=True)  # inside another run, which prints the totals
 @click.argument("command", metavar="-- COMMAND...", nargs=-1, required=True, type=click.UNPROCESSED)
-def run(command: tuple[str, ...], trace_dir: Path | None, config: Path | None, **limits: Any) -> None:
+def run(command: tuple[str, ...], trace_dir: Path | None, config: Path | None, inner: bool, **limits: Any) -> None:
     """Run a program under limits, and print what it used.
 
-    The limits hold for the program and its Python child processes together. Its exit status is passed on.
+    The limits hold for the program and its child processes together. Its exit status is passed on.
     """
-    try:
-        number("--max-cost", limits["max_cost"] or 0)
-    except SettingError as error:
-        raise click.UsageError(str(error)) from None
-    if (traces := load(config=config, trace_dir=trace_dir).trace_dir) is not None:
+    settings = load(config=config, trace_dir=trace_dir)
+    if settings.trace_dir is not None:
         try:
-            traces.mkdir(parents=True, exist_ok=True)
+            settings.trace_dir.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise failure(f"trace_dir cannot be used: {error}") from None
     if (flag := own_flag(command)) is not None:
         raise click.UsageError(f"Python's {flag} would keep the limits out. Start Python without it.")
     paths = {"OTEL_BUDGET_TRACE_DIR": trace_dir, "OTEL_BUDGET_CONFIG": config}
+    os.environ.update({name: str(path.absolute()) for name, path in paths.items() if path})  # for the proxy too
     with tempfile.TemporaryDirectory(prefix="otel-budget-run-", ignore_cleanup_errors=True) as folder:
-        guard = Guard(Path(folder), "otel-budget run", limits)
+        guard, notices = Guard(Path(folder), "otel-budget run", limits), Notices()
+        is_limited = any(around.limits for around in (*joined(), guard)) or _has_limits(settings)
         try:
             guard.balance()  # makes the file, so that the children don't race to
-            environment = child_environment(guard) | {name: str(p.absolute()) for name, p in paths.items() if p}
-            tell_if_isolated(command, environment, {})
-            status = run_child(command, environment)
-            try:
-                lines = totals(guard)
-                if guard.note("started") is None:
-                    lines.append(_NOT_STARTED)
-            except StoreFailure as error:
-                lines = [printable(f"The totals cannot be read. {error}")]
+            environment = child_environment(guard)
+            with proxied(command, guard, is_limited, notices) as (words, changes):
+                tell_if_isolated(words, environment, {})
+                status = run_child(words, environment | changes)
+            lines = notices.lines if inner else [*_closing_lines(guard), *notices.lines]
         except StoreFailure as error:
             raise failure(error) from None
+        except CannotRelay as obstacle:
+            raise failure(f"The limits cannot bind, so the program was not started. {obstacle}") from None
         finally:
             release(guard.folder)
-    with suppress(OSError):  # a closed terminal must not change the status
-        click.echo("\n".join(f"otel-budget: {line}" for line in lines), err=True)
+    say(lines)
     exit_like_child(status)
+
+
+def _has_limits(settings: Settings) -> bool:
+    has_any = settings.limits.binds or settings.max_process_cost is not None or bool(settings.quotas)
+    return has_any and not settings.limits.dry_run
+
+
+def _closing_lines(guard: Guard) -> list[str]:
+    try:
+        lines, used = totals(guard), guard.balance()
+    except StoreFailure as error:
+        return [f"The totals cannot be read. {error}"]
+    saw_a_call = used.turns or used.tokens or used.cost or used.held_cost or guard.note("called") is not None
+    return lines if saw_a_call else [*lines, _NO_CALL]

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 
 from otel_budget._config.settings import Settings, load_settings
-from otel_budget._config.values import SettingError
+from otel_budget._config.values import SettingError, number
 from otel_budget._util.text import printable
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 config_option = click.option(
     "--config",
@@ -18,6 +22,38 @@ config_option = click.option(
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
     help="The TOML file of settings. The default is OTEL_BUDGET_CONFIG.",
 )
+trace_dir_option = click.option(
+    "--trace-dir",
+    metavar="FOLDER",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="Write trace files here, for `otel-budget report`.",
+)
+
+
+def limit_options(command: F) -> F:
+    count = click.IntRange(0)
+    for option in (
+        click.option("--max-total-tokens", type=count, metavar="N", help="The most input and output tokens."),
+        click.option("--max-turns", type=count, metavar="N", help="The most model calls."),
+        click.option("--max-cost", type=float, callback=_check_cost, metavar="USD", help="The most to spend in all."),
+    ):
+        command = option(command)
+    return command
+
+
+def _check_cost(_context: click.Context, _option: click.Parameter, cost: float | None) -> float | None:
+    try:
+        number("--max-cost", cost or 0)
+    except SettingError as error:
+        raise click.UsageError(str(error)) from None
+    return cost
+
+
+def say(lines: Iterable[str]) -> None:
+    """On standard error. A closed terminal must not change the exit status."""
+    with suppress(OSError):
+        for line in lines:
+            click.echo(f"otel-budget: {printable(line)}", err=True)
 
 
 def load(**given: Any) -> Settings:

@@ -12,7 +12,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from otel_budget._adapters.registry import SDKS, require_hooks
+from otel_budget._adapters.http.recognition import left_to_proxy
+from otel_budget._adapters.registry import SDKS, Sdk, require_hooks
 from otel_budget._api import activation
 from otel_budget._budgets.budget import Budget
 from otel_budget._budgets.quotas.active_quota import QuotaBudget
@@ -29,6 +30,7 @@ from otel_budget._guard.unnamed import configure_or_wait_for_name, stop_waiting_
 from otel_budget._usage import LineItem
 
 _LIMITS = ("max_cost", "max_turns", "max_total_tokens")
+_READ_BASE_URL = "openai", "anthropic", "google-genai", "groq", "cerebras", "claude-agent-sdk"  # from a variable
 _ENDLESS = 2**62  # turns: a quota needs some limit, even if it only counts
 
 
@@ -68,7 +70,7 @@ class Guard(QuotaSet):
         return budgets[0]
 
     def note(self, kind: str) -> str | None:
-        """What its processes have told: `started`, `stop`, `unpriced`, `unguarded` or `isolated`."""
+        """What its processes have told: `called`, `stop`, `unpriced`, `unguarded`, `relayed` or `isolated`."""
         try:
             return Path(f"{self._stem}.{kind}").read_text("utf-8", "replace")
         except OSError:
@@ -81,6 +83,7 @@ class Guard(QuotaSet):
 
     def stopped(self, budget: Budget | None, error: ErrorAgent) -> None:
         """Notes a stop by this guard or by one around it, but not by the program's own limits."""
+        self._write_note("called", "")
         for guard in joined():
             if budget is not None and (budget is guard.twin or getattr(budget, "quota", None) is guard.quotas[0]):
                 self._write_note("stop", str(error))
@@ -126,7 +129,15 @@ class Guard(QuotaSet):
 
 def _variables(guards: Sequence[Guard]) -> dict[str, str]:
     lines = [f"{guard._stem}\t{json.dumps([guard.name, guard.limits], default=float)}\n" for guard in guards]
-    return {boot.GUARDS: "".join(lines), boot.TRIGGERS: " ".join(["otel_budget", *(sdk.module for sdk in SDKS)])}
+    triggers = {sdk.module: _without_hooks(sdk) for sdk in SDKS} | {"otel_budget": boot.UNCOUNTED}
+    return {boot.GUARDS: "".join(lines), boot.TRIGGERS: " ".join(map("=".join, triggers.items()))}
+
+
+def _without_hooks(sdk: Sdk) -> str:
+    """What it means when a Python that lacks otel_budget imports this."""
+    if (sdk.hook or "").startswith("http."):
+        return boot.HARMLESS
+    return boot.RELAYED if sdk.name in _READ_BASE_URL or not sdk.calls_models else boot.UNCOUNTED
 
 
 def child_environment(guard: Guard) -> dict[str, str]:
@@ -136,6 +147,8 @@ def child_environment(guard: Guard) -> dict[str, str]:
 
 
 def join_inherited(text: str) -> None:
+    if proxy := os.environ.get(boot.PROXY):
+        left_to_proxy.add(proxy.partition("\n")[0])
     for line in text.splitlines():
         stem, _, terms = line.partition("\t")
         path, (name, limits) = Path(stem), json.loads(terms)

@@ -1,11 +1,16 @@
 import pytest
 
-from tests.guards.support import LLM, write
+from tests.guards.support import LLM, base_urls, write
+
+
+@pytest.fixture(autouse=True)
+def no_real_upstream(provider, monkeypatch):
+    for name, url in base_urls(provider).items():
+        monkeypatch.setenv(name, url)
 
 
 @pytest.fixture
-def project(pytester, provider, monkeypatch):
+def project(pytester):
     """A folder to work in, with an `llm` module that calls the loopback provider."""
-    monkeypatch.setenv("OPENAI_BASE_URL", f"{provider.url}/v1")
     write(pytester.path / "llm.py", LLM)
     return pytester

@@ -9,6 +9,7 @@ from pathlib import Path
 from click.testing import CliRunner
 
 from otel_budget._cli.main import main
+from otel_budget._proxy.launch import BASE_URLS
 from tests.provider import Canned
 from tests.support import PROMPT
 
@@ -35,6 +36,12 @@ def ask_until_stopped(_=None):
         except RuntimeError:
             return calls
 """
+
+
+def base_urls(provider):
+    """Variables that replace every built-in upstream of `run` with a server of ours."""
+    urls = {name: provider.url for name, (_, default) in BASE_URLS.items() if default}
+    return urls | {"OPENAI_BASE_URL": f"{provider.url}/v1"}
 
 
 def write(path, source):

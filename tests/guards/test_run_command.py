@@ -82,18 +82,20 @@ def test_a_program_with_no_sdk_loads_nothing_and_keeps_its_sitecustomize(project
     """
     done = run(project, source, "--max-cost", 1, env={"PYTHONPATH": str(project.path / "site")})
     assert done.stdout == "mine []\nmine\n"
-    assert done.stderr == "otel-budget: $0.00 of $1.00, 0 turns, 0 tokens\n"
+    assert done.stderr.startswith("otel-budget: $0.00 of $1.00, 0 turns, 0 tokens\notel-budget: No model call was seen")
 
 
 @posix_only
-def test_a_python_without_otel_budget_cannot_use_an_sdk_under_a_limit(project):
+def test_a_python_without_otel_budget_cannot_use_an_sdk_that_would_pass_the_proxy_by(project):
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", "bare"], check=True)
     python = project.path / "bare/bin/python"
-    write(project.path / "openai.py", "")
-    source = "print('started')\ntry:\n import openai\nexcept ImportError:\n pass\nprint('went on')"
+    write(project.path / "ollama.py", "")
+    source = (
+        "import urllib.request\nprint('started')\ntry:\n import ollama\nexcept ImportError:\n pass\nprint('went on')"
+    )
     limited = run(project, source, "--max-cost", 1, python=python)
     assert (limited.returncode, limited.stdout) == (1, "started\n")
-    assert f"The limits cannot bind: {python} imports openai, but cannot load otel_budget" in limited.stderr
+    assert f"The limits cannot bind: {python} imports ollama, but cannot load otel_budget" in limited.stderr
     watched = run(project, source, python=python)
     assert watched.stdout == "started\nwent on\n" and "Its calls are not counted" in watched.stderr
 
@@ -147,7 +149,7 @@ def test_an_isolated_python_behind_a_launcher_is_reported(project):
 
 
 @posix_only
-def test_it_says_when_no_python_came_under_the_guard():
+def test_it_says_when_no_call_was_seen():
     done = otel_budget_command("run", "--max-cost", 1, "--", "sh", "-c", "kill -KILL $$")
     assert done.returncode == 128 + signal.SIGKILL and "nothing was counted or limited" in done.stderr
 

@@ -1,9 +1,10 @@
-"""Carries guards into Python processes, and joins them when a provider's SDK is imported.
+"""Carries guards into Python processes, and joins them when an SDK or an HTTP library is imported.
 
 It runs at the start of every Python under a guard, from 3.6 on, with or without otel_budget.
 So it imports only what Python has loaded already, and its annotations are in quotes.
 """
 
+import _thread
 import os
 import sys
 
@@ -19,7 +20,10 @@ else:
     isolation = __import__("_otel_budget_isolation")
 
 GUARDS = "_OTEL_BUDGET_GUARDS"  # one a line: its notes' path, then a tab and JSON
-TRIGGERS = "_OTEL_BUDGET_IMPORTS"  # the modules whose import means that calls may follow
+TRIGGERS = "_OTEL_BUDGET_IMPORTS"  # the modules whose import means that calls may follow, each as NAME=KIND
+PROXY = "_OTEL_BUDGET_PROXY"  # its origin, then a line for each variable that points to it: name, value, earlier value
+# The kinds say what becomes of a module's calls in a Python that lacks otel_budget.
+HARMLESS, RELAYED, UNCOUNTED = "harmless", "relayed", "uncounted"
 FOLDER = os.path.dirname(os.path.abspath(__file__))
 
 carried: "dict[str, str]" = {}  # these two variables, as this process's children must get them
@@ -28,10 +32,31 @@ carried: "dict[str, str]" = {}  # these two variables, as this process's childre
 def start() -> None:
     if os.environ.get(GUARDS):
         carried.update({name: os.environ.get(name, "") for name in (GUARDS, TRIGGERS)})
-        _note("started", "", carried[GUARDS])
+        if os.environ.get(PROXY) and _has_otel_budget():
+            _bypass_proxy()
         if "subprocess" in sys.modules:
             carry_into_children()
-        sys.meta_path.insert(0, _Watcher({"subprocess", *carried[TRIGGERS].split()}))
+        sys.meta_path.insert(0, _Watcher(dict(trigger.partition("=")[::2] for trigger in carried[TRIGGERS].split())))
+
+
+def _has_otel_budget() -> bool:
+    return any(finder.find_spec("otel_budget", None) for finder in sys.meta_path if hasattr(finder, "find_spec"))
+
+
+def _pointed_variables(environment: "Mapping[str, str]") -> "list[list[str]]":
+    return [line.split("\t", 2) for line in environment.get(PROXY, "").split("\n")[1:] if line.count("\t") >= 2]
+
+
+def _bypass_proxy() -> None:
+    """The hooks count this process's calls, so it sees the user's own base URLs. Its children still get the proxy's."""
+    for name, proxied, earlier in _pointed_variables(os.environ):
+        if earlier and hasattr(sys, "argv"):  # a shell may have copied the variable there, or into another
+            sys.argv[:] = [word.replace(proxied, earlier) for word in sys.argv]
+        for variable in [variable for variable, value in os.environ.items() if value == proxied]:
+            if earlier or variable == name:
+                del os.environ[variable]
+                os.environ.update({variable: earlier} if earlier else {})
+                os.putenv(variable, proxied)  # unseen by os.environ, and inherited through os.system and os.execv
 
 
 def guarded(environment: "Mapping[Any, Any]") -> "dict[str, str]":
@@ -41,6 +66,11 @@ def guarded(environment: "Mapping[Any, Any]") -> "dict[str, str]":
         if not result.get(GUARDS, "").startswith(carried[GUARDS]):
             result.update(carried)
         result["PYTHONPATH"] = path_with_boot(result)
+        if os.environ.get(PROXY):
+            result.setdefault(PROXY, os.environ[PROXY])
+        for name, proxied, earlier in _pointed_variables(result):
+            if result.get(name, "") == earlier:
+                result[name] = proxied
     return result
 
 
@@ -88,9 +118,11 @@ def tell_if_isolated(command: "Any", environment: "Mapping[str, str]", options: 
 class _Watcher:
     """An import finder that finds nothing itself, and acts when a module that it waits for is loaded."""
 
-    def __init__(self, names: "set[str]") -> None:
-        self.names = names
+    def __init__(self, kinds: "dict[str, str]") -> None:
+        self.kinds = kinds
+        self.names = {"subprocess", *kinds}
         self.joined = False
+        self.loading: list[int] = []  # the threads that are loading otel_budget, which imports HTTP libraries itself
         self.finding: set[str] = set()
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> "ModuleSpec | None":
@@ -109,22 +141,37 @@ class _Watcher:
         return found
 
     def join(self, name: str) -> None:
+        kind = self.kinds[name]
+        if kind == HARMLESS and (_thread.get_ident() in self.loading or not _has_otel_budget()):
+            return
+        self.loading.append(_thread.get_ident())
         try:
             __import__("otel_budget")  # alone first, or two threads could wait for each other's modules
             from otel_budget._guard.guard import join_inherited
 
             join_inherited(carried[GUARDS])
-            self.joined = True
         except Exception as error:
-            trouble = f"{sys.executable} imports {name}, but cannot load otel_budget ({type(error).__name__}: {error})."
-            _note("unguarded", trouble, carried[GUARDS])
-            if '"max_' in carried[GUARDS]:
-                # Not an ImportError, which a program may take to mean that the SDK is absent.
-                raise RuntimeError(
-                    f"The limits cannot bind: {trouble} Install otel-budget for that Python."
-                    f" If it calls no models, start it with {GUARDS} set to nothing."
-                ) from error
-            print(f"otel-budget: {trouble} Its calls are not counted.", file=sys.stderr)
+            self._go_on_without_hooks(name, error)
+        else:
+            self.joined, self.names = True, {"subprocess"}
+            _bypass_proxy()
+        finally:
+            self.loading.remove(_thread.get_ident())
+
+    def _go_on_without_hooks(self, name: str, error: Exception) -> None:
+        trouble = f"{sys.executable} imports {name}, but cannot load otel_budget ({type(error).__name__}: {error})."
+        if self.kinds[name] == RELAYED and os.environ.get(PROXY) and not _has_otel_budget():
+            only = "only its calls to the base URLs in its environment are counted"
+            _note("relayed", f"{sys.executable} lacks otel-budget, so {only}.", carried[GUARDS])
+            return
+        _note("unguarded", trouble, carried[GUARDS])
+        if '"max_' in carried[GUARDS]:
+            # Not an ImportError, which a program may take to mean that the SDK is absent.
+            raise RuntimeError(
+                f"The limits cannot bind: {trouble} Install otel-budget for that Python."
+                f" If it calls no models, start it with {GUARDS} set to nothing."
+            ) from error
+        print(f"otel-budget: {trouble} Its calls are not counted.", file=sys.stderr)
         self.names = {"subprocess"}
 
 
@@ -145,7 +192,12 @@ class _Loader:
         name = module.__spec__.name
         if module.__spec__.loader is self:
             module.__loader__ = module.__spec__.loader = self._loader
-        self._loader.exec_module(module)
+        loading = self._watcher.loading if name == "otel_budget" else []
+        loading.append(_thread.get_ident())
+        try:
+            self._loader.exec_module(module)
+        finally:
+            loading.remove(_thread.get_ident())
         if name == "subprocess":
             carry_into_children()
         elif name == "otel_budget":

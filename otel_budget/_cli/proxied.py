@@ -1,0 +1,86 @@
+"""The part of `otel-budget run` that covers programs which our hooks cannot reach."""
+
+from __future__ import annotations
+
+import logging
+import os
+import shlex
+import shutil
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from otel_budget._api.instrument import flush
+from otel_budget._guard.boot import _otel_budget_boot as boot
+from otel_budget._guard.guard import Guard
+from otel_budget._proxy.agents.known import AGENTS, agent_in
+from otel_budget._proxy.launch import BASE_URLS, CannotRelay, Launch
+from otel_budget._proxy.private import PrivateProxy
+from otel_budget._proxy.scopes import link_for_caller
+
+_WRAPPERS = "otel-budget-agents"  # the name of a folder on PATH
+_MOST_NOTICES = 20
+
+
+class Notices(logging.Handler):
+    """Keeps what would have been logged, since the terminal belongs to the program while it runs."""
+
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self.lines: list[str] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if len(self.lines) < _MOST_NOTICES and (line := record.getMessage()) not in self.lines:
+            self.lines.append(line)
+
+
+@contextmanager
+def proxied(
+    command: Sequence[str], guard: Guard, is_limited: bool, notices: Notices
+) -> Iterator[tuple[list[str], dict[str, str]]]:
+    """Gives the command to run, and the variables to change. Under a limit it may raise `CannotRelay`."""
+    proxy = PrivateProxy(link_for_caller, prepare=guard.join)
+    logging.getLogger().addHandler(notices)
+    try:
+        agent, length = agent_in(command)
+        environment = os.environ | {"PATH": _path_without_wrappers()}
+        launch = Launch(proxy, command[:length], list(command[length:]), environment, guard.folder, is_limited)
+        launch.point_sdks()
+        if agent is not None:
+            try:
+                AGENTS[agent](launch)
+            except CannotRelay as obstacle:
+                if is_limited:
+                    raise
+                notices.lines.append(f"{obstacle} Its calls are not counted.")
+        own = {boot.PROXY: _for_python(proxy, launch.changes), "PATH": _path_with_wrappers(guard.folder, agent)}
+        yield [*launch.program, *launch.arguments], launch.changes | own
+    finally:
+        proxy.close()
+        flush()
+        logging.getLogger().removeHandler(notices)
+
+
+def _for_python(proxy: PrivateProxy, changes: Mapping[str, str]) -> str:
+    """What a Python with our hooks needs in order to call the providers directly."""
+    lines = [f"{name}\t{changes[name]}\t{os.environ.get(name, '').strip()}" for name in BASE_URLS if name in changes]
+    return "\n".join([proxy.origin, *lines])
+
+
+def _path_without_wrappers() -> str:
+    return os.pathsep.join(entry for entry in os.get_exec_path() if os.path.basename(entry) != _WRAPPERS)
+
+
+def _path_with_wrappers(folder: Path, running: str | None) -> str:
+    """An agent that a script starts gets a `run` of its own inside this one, which reads that agent's settings."""
+    path = _path_without_wrappers()
+    agents = [name for name in AGENTS if name != running and os.name == "posix" and shutil.which(name, path=path)]
+    if not agents:
+        return path
+    (wrappers := folder / _WRAPPERS).mkdir()
+    start = shlex.join([sys.executable, "-P", "-c", "from otel_budget._cli.main import main; main()"])
+    for name in agents:
+        (wrappers / name).write_text(f'#!/bin/sh\nexec {start} run --inner -- {name} "$@"\n', "utf-8")
+        (wrappers / name).chmod(0o700)
+    return os.pathsep.join([str(wrappers), path])

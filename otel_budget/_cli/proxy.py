@@ -1,0 +1,123 @@
+"""`otel-budget proxy`: limits for services in any language."""
+
+from __future__ import annotations
+
+import asyncio
+import re
+import signal
+import socket
+import sys
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import click
+
+from otel_budget._api.instrument import flush, instrument
+from otel_budget._budgets.budget import Budget
+from otel_budget._cli.settings import config_option, failure, limit_options, say, trace_dir_option
+from otel_budget._config import values
+from otel_budget._config.limits import LIMIT_CHECKS, Limits
+from otel_budget._guard.totals import figures
+from otel_budget._proxy.scopes import link_for_caller
+from otel_budget._proxy.upstreams import BUILT_IN, Upstream, is_loopback, upstream_at
+
+_GRACE_SECONDS = 20  # within the 30 that Kubernetes gives a pod
+_OPEN_FILES = 10_240  # each stream takes two, and macOS allows no more
+
+
+def _parse_upstreams(_context: click.Context, _option: click.Parameter, given: tuple[str, ...]) -> dict[str, Upstream]:
+    urls = dict(BUILT_IN)
+    for name, equals, url in (text.partition("=") for text in given):
+        if not equals or not re.fullmatch(r"\w[\w.-]*", name.strip(), re.ASCII):
+            raise click.BadParameter("write it as NAME=URL, such as local=http://127.0.0.1:8000.")
+        urls[name.strip().lower()] = url
+    upstreams = {}
+    for name, url in urls.items():
+        try:
+            upstreams[name] = upstream_at(url, name)
+        except ValueError as error:
+            raise click.BadParameter(f"for {name!r}, {error}.") from None
+    return upstreams
+
+
+@click.command()
+@click.option("--port", type=click.IntRange(0, 65535), default=4000, show_default=True, help="0 takes any free port.")
+@click.option("--host", default="127.0.0.1", show_default=True, metavar="ADDRESS", help="The address to listen on.")
+@click.option(
+    "--upstream",
+    "upstreams",
+    metavar="NAME=URL",
+    multiple=True,
+    callback=_parse_upstreams,
+    help=f"Pass /NAME/... on to this server. Built in: {', '.join(BUILT_IN)}.",
+)
+@click.option("--allow-host", metavar="NAME", multiple=True, help="A host name that callers use, besides localhost.")
+@limit_options
+@trace_dir_option
+@config_option
+def proxy(
+    port: int,
+    host: str,
+    upstreams: dict[str, Upstream],
+    allow_host: tuple[str, ...],
+    trace_dir: Path | None,
+    config: Path | None,
+    **limits: Any,
+) -> None:
+    """Pass model calls on to their providers, under limits.
+
+    The limit options are totals for as long as it runs. Callers send their own API keys.
+    """
+    from otel_budget._proxy.server import BACKLOG, serve  # aiohttp is slow to load
+
+    limits = {name: value for name, value in limits.items() if value is not None}
+    given: dict[str, Any] = {"config": config, "trace_dir": trace_dir}
+    try:
+        instrument(**{name: value for name, value in given.items() if value is not None})
+    except values.SettingError as error:
+        raise failure(error) from None
+    total = Budget("run", "otel-budget proxy", Limits(**values.check_all(LIMIT_CHECKS, limits)))
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family, backlog=BACKLOG)
+    except OSError as error:
+        raise failure(f"Cannot listen on {host}, port {port}: {error.strerror}.") from None
+    _allow_more_open_files()
+    url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+    lines = [f"Listening on {url}"]
+    lines += [f"{url}/{name} -> {upstream.origin}{upstream.base_path}" for name, upstream in upstreams.items()]
+    if not is_loopback(host):
+        lines.append("Anyone who can reach this address can use the proxy, and can name any quota key.")
+    serve(
+        listener,
+        partial(_announce_and_wait, lines),
+        _GRACE_SECONDS,
+        upstreams=upstreams,
+        link_for=partial(link_for_caller, total=total),
+        host_names={name.lower() for name in (host, *allow_host)},
+    )
+    flush()
+    say([figures(total, limits)])
+
+
+async def _announce_and_wait(lines: list[str]) -> None:
+    loop, ending = asyncio.get_running_loop(), asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        try:
+            loop.add_signal_handler(number, ending.set)
+        except NotImplementedError:  # Windows
+            signal.signal(number, lambda *_: loop.call_soon_threadsafe(ending.set))
+    say(lines)
+    await ending.wait()
+
+
+def _allow_more_open_files() -> None:
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        most = _OPEN_FILES if hard == resource.RLIM_INFINITY else hard
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, most), hard))

@@ -1,0 +1,53 @@
+"""Sends the calls of the Claude Code process that claude-agent-sdk starts through a proxy in this process."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+
+from opentelemetry.trace import Span
+
+from otel_budget._calls.scope import Link, Scope, here, watching
+from otel_budget._errors import ErrorAgent
+from otel_budget._proxy.agents import claude
+from otel_budget._proxy.launch import CannotRelay, Launch
+from otel_budget._proxy.private import PrivateProxy
+from otel_budget._proxy.scopes import link_within
+
+
+class AgentSession:
+    """One Claude Code process. Its calls count toward the run in which it was last given a prompt."""
+
+    stop: ErrorAgent | None = None  # the latest since that prompt
+    obstacle: str | None = None  # why its calls do not pass the proxy
+    _run: tuple[Scope, Span] | None = None
+
+    def __init__(self) -> None:
+        self._folder = tempfile.TemporaryDirectory(prefix="otel-budget-", ignore_cleanup_errors=True)
+        self._proxy = PrivateProxy(self._link_for, on_stop=self._note_stop)
+
+    def point(self, command: list[str], variables: Mapping[str, str], cwd: str | None) -> Launch:
+        """`variables` are those that the SDK's options add to the environment."""
+        environment, folder = {**os.environ, **variables}, Path(self._folder.name)
+        launch = Launch(self._proxy, command[:1], command[1:], environment, folder, True, Path(cwd or "").absolute())
+        try:
+            claude.point(launch)
+        except CannotRelay as error:
+            self.obstacle = str(error)
+        return launch
+
+    def follow_current_run(self) -> None:
+        self._run, self.stop = here() if watching() else None, None
+
+    def close(self) -> None:
+        """Blocks until the calls in flight have been settled."""
+        self._proxy.close()
+        self._folder.cleanup()
+
+    def _link_for(self, headers: Mapping[str, str]) -> Link | None:
+        return None if self._run is None else link_within(*self._run, headers)
+
+    def _note_stop(self, stop: ErrorAgent) -> None:
+        self.stop = stop

@@ -1,0 +1,174 @@
+"""A program that is about to start, and the changes that send its model calls through a proxy."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import subprocess
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from otel_budget._proxy.private import PrivateProxy
+from otel_budget._proxy.upstreams import BUILT_IN
+
+# The variables from which SDKs take a base URL, with the provider's name and the URL that they use otherwise.
+# One with no such URL is changed only if it is set.
+BASE_URLS = {
+    "OPENAI_BASE_URL": ("openai", BUILT_IN["openai"] + "/v1"),
+    "OPENAI_API_BASE": ("openai", ""),
+    "AZURE_OPENAI_ENDPOINT": ("openai", ""),
+    "ANTHROPIC_BASE_URL": ("anthropic", BUILT_IN["anthropic"]),
+    "ANTHROPIC_API_URL": ("anthropic", ""),
+    "ANTHROPIC_API_BASE": ("anthropic", ""),
+    "GOOGLE_GEMINI_BASE_URL": ("google", BUILT_IN["google"]),
+    "GROQ_BASE_URL": ("groq", "https://api.groq.com"),
+    "CEREBRAS_BASE_URL": ("cerebras", "https://api.cerebras.ai"),
+    "OPENROUTER_BASE_URL": ("openrouter", ""),
+}
+# Frameworks read these too, and some would let the usual variable override them once we have set it.
+_OTHER_NAMES = {
+    "OPENAI_BASE_URL": ("OPENAI_API_BASE",),
+    "ANTHROPIC_BASE_URL": ("ANTHROPIC_API_URL", "ANTHROPIC_API_BASE"),
+}
+_DOTENV_FILES = ".env", ".env.local", ".gemini/.env"
+_DOTENV_LINE = re.compile(r"""^[ \t]*(?:export[ \t]+)?(\w+)[ \t]*=[ \t]*["']?([^\s"'#]+)""", re.MULTILINE)
+_STRING_OR_COMMENT = re.compile(r'("(?:\\.|[^"\\])*")|//[^\n]*|/\*.*?\*/', re.DOTALL)
+_ASKING_SECONDS = 60
+
+
+class CannotRelay(Exception):
+    """Something in the program's own settings would send its calls round the proxy. The message says what."""
+
+
+@dataclass
+class Launch:
+    """`arguments` and `changes` are what the program is to get. The user's files are only ever read."""
+
+    proxy: PrivateProxy
+    program: Sequence[str]  # the words that start it
+    arguments: list[str]
+    environment: Mapping[str, str]  # as the user had it
+    folder: Path  # for files of our own, which only this user can read
+    is_limited: bool
+    cwd: Path = field(default_factory=Path.cwd)
+    changes: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def home(self) -> Path:
+        return Path(self.environment.get("USERPROFILE" if os.name == "nt" else "HOME") or os.path.expanduser("~"))
+
+    def point_sdks(self) -> None:
+        """Sets the variables that most SDKs read. A base URL that is already set becomes the upstream."""
+        in_files = self.dotenv()
+        for variable, (provider, default) in BASE_URLS.items():
+            names = variable, *_OTHER_NAMES.get(variable, ())
+            exported = next(filter(None, map(self.environment.get, names)), None)
+            unsure = next((name for name in names if in_files.get(name, default).rstrip("/") != default), None)
+            if exported is None and unsure is not None:
+                # Our variable would win over the file's. Either guess at the upstream could send a key astray.
+                if self.is_limited and default:
+                    reason = f"A .env file sets {unsure}. Export it, so that `otel-budget run` knows where calls go."
+                    self.changes[variable] = self.proxy.block(reason)
+            elif url := exported or default:
+                self.changes[variable] = self.proxy.relay_to(url, variable, self.environment, provider)
+        self.changes |= no_proxy_for_loopback(self.environment)
+
+    def dotenv(self) -> dict[str, str]:
+        """What the .env files that the program may load would set."""
+        files = [folder / name for folder in (self.home, *self.cwd.parents[::-1], self.cwd) for name in _DOTENV_FILES]
+        files += [self.cwd / name for name in self.values_of("--env-file", "--env-file-if-exists")]
+        found: dict[str, str] = {}
+        for file in filter(os.path.isfile, files):
+            if os.access(file, os.R_OK):
+                found.update(_DOTENV_LINE.findall(file.read_text("utf-8-sig", "replace")))
+        return found
+
+    def values_of(self, *options: str) -> list[str]:
+        return [value for _, value in self._find(options)]
+
+    def remove(self, option: str) -> None:
+        for place, _ in reversed(list(self._find((option,)))):
+            del self.arguments[place]
+
+    def add_last(self, *words: str) -> None:
+        """After the program's other options, so that ours win."""
+        end = self._end_of_options()
+        self.arguments[end:end] = words
+
+    def write(self, name: str, document: object) -> str:
+        """Returns the path of a new JSON file."""
+        (file := self.folder / name).write_text(json.dumps(document), "utf-8")
+        return str(file)
+
+    def ask(self, *arguments: str) -> str:
+        """What the program prints for a subcommand that shows its settings. A pipe would cut some long outputs."""
+        with (self.folder / "output").open("w+", encoding="utf-8", errors="replace") as output:
+            try:
+                subprocess.run(
+                    [*self.program, *arguments],
+                    env=self.environment,
+                    cwd=self.cwd,
+                    stdin=subprocess.DEVNULL,
+                    stdout=output,
+                    stderr=output,
+                    timeout=_ASKING_SECONDS,
+                )
+            except (OSError, subprocess.TimeoutExpired) as error:
+                raise CannotRelay(f"`{' '.join([*self.program, *arguments])}` failed ({error}).") from None
+            output.seek(0)
+            return output.read()
+
+    def _end_of_options(self) -> int:
+        return self.arguments.index("--") if "--" in self.arguments else len(self.arguments)
+
+    def _find(self, options: Sequence[str]) -> Iterator[tuple[slice, str]]:
+        words = self.arguments[: self._end_of_options()]
+        for at, word in enumerate(words):
+            name, equals, value = word.partition("=")
+            if word in options and at + 1 < len(words):
+                yield slice(at, at + 2), words[at + 1]
+            elif name in options and equals:
+                yield slice(at, at + 1), value
+            elif word[:2] in options and word[2:]:
+                yield slice(at, at + 1), word[2:]
+
+
+def no_proxy_for_loopback(environment: Mapping[str, str]) -> dict[str, str]:
+    """The user's HTTP proxy cannot reach ours, and must not learn its secret."""
+    if not any(name.lower() in ("http_proxy", "https_proxy", "all_proxy") for name in environment):
+        return {}
+    hosts = environment.get("no_proxy") or environment.get("NO_PROXY") or ""
+    return {} if hosts == "*" else dict.fromkeys(("NO_PROXY", "no_proxy"), f"{hosts},127.0.0.1".lstrip(","))
+
+
+def parse_jsonc(text: str) -> Any:
+    """JSON that may have comments."""
+    return json.loads(_STRING_OR_COMMENT.sub(r"\1", text).strip() or "{}")
+
+
+def read_settings(file: Path, parse: Callable[[str], Any] = parse_jsonc) -> dict[str, Any]:
+    """One of the program's own files, or nothing if there is none."""
+    try:
+        settings = parse(file.read_text("utf-8-sig"))
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    except (OSError, ValueError) as error:
+        raise CannotRelay(f"{file} cannot be read, and may say where calls go ({error}).") from None
+    return settings if isinstance(settings, dict) else {}
+
+
+def overlaid(settings: Any, ours: Any) -> Any:
+    """Nested settings with ours merged in."""
+    if not (isinstance(settings, dict) and isinstance(ours, dict)):
+        return ours
+    return settings | {key: overlaid(settings.get(key), value) for key, value in ours.items()}
+
+
+def lookup(settings: Any, *keys: str) -> Any:
+    """A nested value, or None."""
+    for key in keys:
+        settings = settings.get(key) if isinstance(settings, dict) else None
+    return settings

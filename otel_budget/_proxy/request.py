@@ -1,0 +1,132 @@
+"""A request that the proxy has received, in the form that every HTTP hook hands to `intercept`."""
+
+from __future__ import annotations
+
+import os
+import re
+import ssl
+from collections.abc import Mapping
+from functools import cache
+
+import aiohttp
+import certifi
+from multidict import CIMultiDict
+from yarl import URL
+
+from otel_budget._adapters.http.client import Edited, HttpRequest
+from otel_budget._adapters.http.recognition import target_of
+from otel_budget._adapters.http.sdk_call import Hint
+from otel_budget._calls.streams.body import StreamBody
+from otel_budget._calls.streams.reader import StreamReader
+from otel_budget._formats.fields import as_object, parse_json
+from otel_budget._formats.unpriced import Unpriced
+from otel_budget._proxy.upstreams import Upstream
+from otel_budget._util.patch import without_our_wrapper
+
+_UNKNOWN_CALL = Unpriced("unknown-endpoint")
+_FREE_WITH_A_MODEL = re.compile(
+    r"(count[_-]?tokens|compute[_-]?tokens|input_tokens|tokenize|moderations|api/(show|pull)|/assistants|/agents)"
+    r"(:\w+)?/?$|/assistants/[^/]+$",
+    re.I,
+)
+_MODEL_IN_PATH = re.compile(r"/models/[^/]+:\w+$")
+_EXTRA_CERTIFICATES = "NODE_EXTRA_CA_CERTS", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "CODEX_CA_CERTIFICATE"
+_CONNECT_SECONDS = 30
+
+
+def open_session() -> aiohttp.ClientSession:
+    """It keeps no cookies, queues no request, and leaves it to the caller to give up on a slow answer."""
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0),
+        cookie_jar=aiohttp.DummyCookieJar(),
+        timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS),
+        skip_auto_headers=("User-Agent", "Content-Type", "Accept"),
+    )
+
+
+class RelayedRequest(HttpRequest):
+    """One request on its way upstream. Afterwards the reply is in `content` or `stream`, if it had to be read."""
+
+    is_async = True
+    response: aiohttp.ClientResponse | None = None
+    content: bytes | None = None
+    stream: StreamBody | None = None
+
+    def __init__(
+        self,
+        session: aiohttp.ClientSession,
+        upstream: Upstream,
+        method: str,
+        target: str,
+        headers: CIMultiDict[str],
+        body: bytes,
+    ) -> None:
+        self._session, self._upstream, self._headers, self._body = session, upstream, headers, body
+        self.method, self.origin, self.target = method, upstream.origin, upstream.base_path + target
+        self.hint = Hint(upstream.provider)
+        path = self.target.partition("?")[0]
+        if method == "POST" and target_of(method, self.origin, path, self.hint) is None and _may_be_billed(path, body):
+            self.hint = Hint(upstream.provider, api=_UNKNOWN_CALL)
+
+    def header(self, name: str) -> str:
+        return self._headers.get(name, "")
+
+    def headers(self) -> Mapping[str, str]:
+        return {name.lower(): value for name, value in self._headers.items()}
+
+    def content_at_hand(self) -> bytes:
+        return self._body
+
+    async def read_body(self) -> bytes:
+        return self._body
+
+    async def send(self, edited: Edited | None) -> aiohttp.ClientResponse:
+        target, body, replaced = edited or (self.target, self._body, {})
+        self._headers.update(replaced)
+        self.content = None
+        send = without_our_wrapper(self._session._request)  # our own aiohttp hook would look at it a second time
+        self.response = response = await send(
+            self.method,
+            URL(self.origin + target, encoded=True),
+            data=aiohttp.BytesPayload(body) if body else None,
+            headers=self._headers,
+            allow_redirects=self.method == "POST",  # a caller that followed one itself would not be counted
+            proxy=self._upstream.http_proxy,
+            ssl=_certificates() if self.origin.startswith("https") else True,
+        )
+        return response  # type: ignore[no-any-return]
+
+    async def read(self, response: aiohttp.ClientResponse) -> tuple[aiohttp.ClientResponse, bytes]:
+        self.content = await response.read()
+        return response, self.content
+
+    async def watch(self, response: aiohttp.ClientResponse, reader: StreamReader) -> aiohttp.ClientResponse:
+        self.stream = StreamBody(reader, response.content.iter_any(), is_async=True)
+        return response
+
+    def close(self) -> None:
+        """Settles a stream that has not ended, and hangs up on the upstream unless its reply was read to the end."""
+        if self.stream is not None:
+            self.stream.close()
+        if self.response is not None:
+            self.response.release()
+
+
+def _may_be_billed(path: str, body: bytes) -> bool:
+    """For a path that the routing table lacks: the request names a model, and is not known to be free."""
+    if _FREE_WITH_A_MODEL.search(path):
+        return False
+    if body.startswith(b"--"):
+        return b'name="model"' in body
+    return _MODEL_IN_PATH.search(path) is not None or "model" in as_object(parse_json(body))
+
+
+@cache
+def _certificates() -> ssl.SSLContext:
+    """Trusts what the program behind us would have trusted, such as a company's own authority."""
+    context = ssl.create_default_context()
+    bundled = None if os.environ.get("SSL_CERT_FILE") else certifi.where()
+    for file in (bundled, *map(os.environ.get, _EXTRA_CERTIFICATES)):
+        if file and os.path.isfile(file):
+            context.load_verify_locations(file)
+    return context
