@@ -7,7 +7,7 @@ import os
 import shlex
 import shutil
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -15,11 +15,10 @@ from otel_budget._api.instrument import flush
 from otel_budget._guard.boot import _otel_budget_boot as boot
 from otel_budget._guard.guard import Guard
 from otel_budget._proxy.agents.known import AGENTS, agent_in
-from otel_budget._proxy.launch import BASE_URLS, CannotRelay, Launch
+from otel_budget._proxy.launch import BASE_URLS, WRAPPERS, CannotRelay, Launch, path_without_wrappers
 from otel_budget._proxy.private import PrivateProxy
 from otel_budget._proxy.scopes import link_for_caller
 
-_WRAPPERS = "otel-budget-agents"  # the name of a folder on PATH
 _MOST_NOTICES = 20
 
 
@@ -44,7 +43,7 @@ def proxied(
     logging.getLogger().addHandler(notices)
     try:
         agent, length = agent_in(command)
-        environment = os.environ | {"PATH": _path_without_wrappers()}
+        environment = os.environ | {"PATH": path_without_wrappers()}
         launch = Launch(proxy, command[:length], list(command[length:]), environment, guard.folder, is_limited)
         launch.point_sdks()
         if agent is not None:
@@ -53,34 +52,27 @@ def proxied(
             except CannotRelay as obstacle:
                 if is_limited:
                     raise
+                launch.changes.clear()
                 notices.lines.append(f"{obstacle} Its calls are not counted.")
-        own = {boot.PROXY: _for_python(proxy, launch.changes), "PATH": _path_with_wrappers(guard.folder, agent)}
-        yield [*launch.program, *launch.arguments], launch.changes | own
+        launch.changes[boot.PROXY] = proxy.origin + boot.describe_changes(launch.changes, BASE_URLS)
+        launch.changes["PATH"] = _path_with_wrappers(guard.folder, agent)
+        yield [*launch.program, *launch.arguments], launch.changes
     finally:
         proxy.close()
         flush()
         logging.getLogger().removeHandler(notices)
 
 
-def _for_python(proxy: PrivateProxy, changes: Mapping[str, str]) -> str:
-    """What a Python with our hooks needs in order to call the providers directly."""
-    lines = [f"{name}\t{changes[name]}\t{os.environ.get(name, '').strip()}" for name in BASE_URLS if name in changes]
-    return "\n".join([proxy.origin, *lines])
-
-
-def _path_without_wrappers() -> str:
-    return os.pathsep.join(entry for entry in os.get_exec_path() if os.path.basename(entry) != _WRAPPERS)
-
-
 def _path_with_wrappers(folder: Path, running: str | None) -> str:
     """An agent that a script starts gets a `run` of its own inside this one, which reads that agent's settings."""
-    path = _path_without_wrappers()
+    path = path_without_wrappers()
     agents = [name for name in AGENTS if name != running and os.name == "posix" and shutil.which(name, path=path)]
     if not agents:
         return path
-    (wrappers := folder / _WRAPPERS).mkdir()
+    (wrappers := folder / WRAPPERS).mkdir()
     start = shlex.join([sys.executable, "-P", "-c", "from otel_budget._cli.main import main; main()"])
+    with_guards = f'export PYTHONPATH={shlex.quote(boot.FOLDER)}"${{PYTHONPATH:+:$PYTHONPATH}}"'
     for name in agents:
-        (wrappers / name).write_text(f'#!/bin/sh\nexec {start} run --inner -- {name} "$@"\n', "utf-8")
+        (wrappers / name).write_text(f'#!/bin/sh\n{with_guards}\nexec {start} run --inner -- {name} "$@"\n', "utf-8")
         (wrappers / name).chmod(0o700)
     return os.pathsep.join([str(wrappers), path])

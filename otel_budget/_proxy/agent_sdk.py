@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,8 +12,9 @@ from opentelemetry.trace import Span
 
 from otel_budget._calls.scope import Link, Scope, here, watching
 from otel_budget._errors import ErrorAgent
+from otel_budget._guard.boot import _otel_budget_boot as boot
 from otel_budget._proxy.agents import claude
-from otel_budget._proxy.launch import CannotRelay, Launch
+from otel_budget._proxy.launch import BASE_URLS, WRAPPERS, CannotRelay, Launch, path_without_wrappers
 from otel_budget._proxy.private import PrivateProxy
 from otel_budget._proxy.scopes import link_within
 
@@ -31,11 +33,16 @@ class AgentSession:
     def point(self, command: list[str], variables: Mapping[str, str], cwd: str | None) -> Launch:
         """`variables` are those that the SDK's options add to the environment."""
         environment, folder = {**os.environ, **variables}, Path(self._folder.name)
-        launch = Launch(self._proxy, command[:1], command[1:], environment, folder, True, Path(cwd or "").absolute())
+        program = command[0]
+        if Path(program).parent.name == WRAPPERS:  # `otel-budget run` would put a second proxy in front of ours
+            program = shutil.which(Path(program).name, path=path_without_wrappers()) or program
+        launch = Launch(self._proxy, [program], command[1:], environment, folder, True, Path(cwd or "").absolute())
         try:
             claude.point(launch)
         except CannotRelay as error:
             self.obstacle = str(error)
+        if environment.get(boot.PROXY):  # under `run`, a Python that the agent starts counts its own calls
+            launch.changes[boot.PROXY] = environment[boot.PROXY] + boot.describe_changes(launch.changes, BASE_URLS)
         return launch
 
     def follow_current_run(self) -> None:

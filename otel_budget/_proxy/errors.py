@@ -49,7 +49,8 @@ class ProxyError(Exception):
     def last_event(self, request: web.BaseRequest, content_type: str) -> bytes | None:
         """What ends a stream that has already begun, or None if its format has no way to say so."""
         document = self._document(request)
-        if _OLLAMA_PATH.search(request.path):
+        is_google_sdk = "google-genai-sdk" in request.headers.get("x-goog-api-client", "")  # it looks for bare JSON
+        if is_google_sdk or _OLLAMA_PATH.search(request.path):
             return orjson.dumps(document) + b"\n"
         if content_type != "text/event-stream" or request.path.endswith("/v2/chat"):  # Cohere skips unknown events
             return None

@@ -37,6 +37,7 @@ _DOTENV_FILES = ".env", ".env.local", ".gemini/.env"
 _DOTENV_LINE = re.compile(r"""^[ \t]*(?:export[ \t]+)?(\w+)[ \t]*=[ \t]*["']?([^\s"'#]+)""", re.MULTILINE)
 _STRING_OR_COMMENT = re.compile(r'("(?:\\.|[^"\\])*")|//[^\n]*|/\*.*?\*/', re.DOTALL)
 _ASKING_SECONDS = 60
+WRAPPERS = "otel-budget-agents"  # the folder that `run` puts first on PATH
 
 
 class CannotRelay(Exception):
@@ -142,6 +143,10 @@ def no_proxy_for_loopback(environment: Mapping[str, str]) -> dict[str, str]:
         return {}
     hosts = environment.get("no_proxy") or environment.get("NO_PROXY") or ""
     return {} if hosts == "*" else dict.fromkeys(("NO_PROXY", "no_proxy"), f"{hosts},127.0.0.1".lstrip(","))
+
+
+def path_without_wrappers() -> str:
+    return os.pathsep.join(entry for entry in os.get_exec_path() if os.path.basename(entry) != WRAPPERS)
 
 
 def parse_jsonc(text: str) -> Any:

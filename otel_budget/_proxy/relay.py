@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import hmac
 import ipaddress
 from collections.abc import AsyncIterable, Callable, Collection, Mapping
@@ -34,6 +35,7 @@ _HOP_HEADERS = frozenset(
     )
 )
 _NOT_SENT_UPSTREAM = _HOP_HEADERS | {"host", "accept-encoding", "expect", "baggage", SECRET_HEADER}
+_PAUSE_BEFORE_ERROR = 0.1  # Google's SDK for Node notices an error only if it arrives by itself
 _ENCODINGS = "", "identity", "gzip", "deflate", "br", "zstd"
 
 
@@ -129,6 +131,7 @@ class Relay:
                 return
             except ErrorAgent as stop:
                 if (event := self._error_for(stop, None).last_event(request, outgoing.content_type)) is not None:
+                    await asyncio.sleep(_PAUSE_BEFORE_ERROR)
                     await outgoing.write(event)
                     return
         except (aiohttp.ClientError, OSError):  # one side or the other has gone

@@ -10,7 +10,7 @@ import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Mapping
+    from collections.abc import Iterable, Mapping
     from importlib.machinery import ModuleSpec
     from typing import Any
 
@@ -41,6 +41,13 @@ def start() -> None:
 
 def _has_otel_budget() -> bool:
     return any(finder.find_spec("otel_budget", None) for finder in sys.meta_path if hasattr(finder, "find_spec"))
+
+
+def describe_changes(changes: "Mapping[str, str]", names: "Iterable[str]") -> str:
+    """The lines of PROXY for those of these variables that a child gets changed."""
+    return "".join(
+        f"\n{name}\t{changes[name]}\t{os.environ.get(name, '').strip()}" for name in names if name in changes
+    )
 
 
 def _pointed_variables(environment: "Mapping[str, str]") -> "list[list[str]]":

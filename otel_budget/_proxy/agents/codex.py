@@ -18,7 +18,7 @@ _SECRET_VARIABLE = "_OTEL_BUDGET_CODEX"
 _OUR_PROVIDER = "otel-budget"
 _CHATGPT = "https://chatgpt.com/backend-api/codex"
 _LOCAL_PROVIDERS = "ollama", "lmstudio", "oss"
-_WITHOUT_CALLS = "login", "logout", "completion", "help", "--help", "-h", "--version", "-V"
+_WITHOUT_CALLS = "login", "logout", "completion", "help", "mcp", "update", "features"
 # Codex's own provider for OpenAI, less its WebSocket.
 _LIKE_BUILT_IN = {
     "name": "OpenAI",

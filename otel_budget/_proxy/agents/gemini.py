@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import sys
 from pathlib import Path
 
-from otel_budget._proxy.launch import CannotRelay, Launch, lookup, overlaid, read_settings
+from otel_budget._proxy.launch import CannotRelay, Launch, lookup, read_settings
 
 _API_KEY = "gemini-api-key"
 _SYSTEM_FOLDERS = {"darwin": "/Library/Application Support/GeminiCli", "win32": r"C:\ProgramData\gemini-cli"}
@@ -18,16 +19,13 @@ def point(launch: Launch) -> None:
     usual = Path(_SYSTEM_FOLDERS.get(sys.platform, "/etc/gemini-cli"), "settings.json")
     system = Path(launch.environment.get("GEMINI_CLI_SYSTEM_SETTINGS_PATH") or usual)
     defaults = read_settings(Path(launch.environment.get(_DEFAULTS) or system.with_name("system-defaults.json")))
-    home = Path(launch.environment.get("GEMINI_CLI_HOME") or launch.home)
-    files = system, launch.cwd / ".gemini/settings.json", home / ".gemini/settings.json"
+    own = Path(launch.environment.get("GEMINI_CLI_HOME") or launch.home, ".gemini/settings.json")
+    files = system, launch.cwd / ".gemini/settings.json", own
     chosen = [lookup(layer, "security", "auth", "selectedType") for layer in (*map(read_settings, files), defaults)]
     logins = [*filter(None, chosen)] or [way for name, way in _LOGIN_VARIABLES.items() if variables.get(name) == "true"]
     for login in logins:  # each of them, since a folder's own settings count only once the user trusts it
         if login not in (_API_KEY, "gateway"):
             raise CannotRelay(f"Gemini CLI signs in with {login!r}, and the proxy can relay only an API key's calls.")
-    if not logins:
-        if not variables.get("GEMINI_API_KEY"):
-            raise CannotRelay("Gemini CLI has no login yet. Set GEMINI_API_KEY.")
-        # It would have chosen the key by itself, but with our base URL set it chooses a login that then fails.
-        ours = overlaid(defaults, {"security": {"auth": {"selectedType": _API_KEY}}})
-        launch.changes[_DEFAULTS] = launch.write("gemini-defaults.json", ours)
+    if not logins:  # once a base URL is set, it no longer picks the key by itself
+        setting = json.dumps({"security": {"auth": {"selectedType": _API_KEY}}})
+        raise CannotRelay(f"Gemini CLI has no login chosen. Choose the API key with /auth, or put {setting} in {own}.")

@@ -18,6 +18,7 @@ AGENTS: dict[str, Callable[[Launch], None]] = {
 }
 _PACKAGES = {"claude-code": "claude", "gemini-cli": "gemini", "opencode-ai": "opencode"}
 _RUNNERS = "npx", "bunx", "pnpx"
+_ONLY_PRINT = frozenset(("--help", "-h", "--version", "-V", "-v"))
 _SUFFIX = re.compile(r"(\.(exe|cmd)|@[\w.^~-]+)$", re.I)
 
 
@@ -27,7 +28,8 @@ def agent_in(command: Sequence[str]) -> tuple[str | None, int]:
     if _name(command[0]) in _RUNNERS:
         at = next((at for at, word in enumerate(command) if at and not word.startswith("-")), 0)
     name = _name(command[at])
-    return (name, at + 1) if name in AGENTS else (None, 1)
+    may_call = _ONLY_PRINT.isdisjoint(command[at + 1 : at + 2])
+    return (name, at + 1) if name in AGENTS and may_call else (None, 1)
 
 
 def _name(word: str) -> str:

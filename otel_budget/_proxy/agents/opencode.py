@@ -12,7 +12,7 @@ from otel_budget._proxy.launch import CannotRelay, Launch, lookup, overlaid, par
 from otel_budget._proxy.upstreams import BUILT_IN
 
 _CONTENT = "OPENCODE_CONFIG_CONTENT"
-_WITHOUT_CALLS = "auth", "providers", "models", "debug", "upgrade", "completion", "--help", "-h", "--version", "-v"
+_WITHOUT_CALLS = "auth", "providers", "models", "debug", "upgrade", "completion"
 # For a model that names no URL: the one that its package uses, and the variable that would replace it.
 _PACKAGE_URLS = {
     "@ai-sdk/openai": (BUILT_IN["openai"] + "/v1", "OPENAI_BASE_URL"),

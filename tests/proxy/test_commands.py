@@ -1,0 +1,111 @@
+"""`run` and `proxy` as users start them. tests/programs has the real coding agents."""
+
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from tests.guards.support import COMMAND, invoke, otel_budget_command, write
+from tests.proxy.support import CHAT, CHAT_PATH, Client, eventually
+from tests.support import CALL_COST
+
+pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs signals and a shell")
+
+# A program that has no otel-budget, and calls the base URL that it is given.
+CALL = f"""
+import json, os, sys, urllib.error, urllib.request
+try:
+    url = sys.argv[1] if sys.argv[1:] else os.environ["OPENAI_BASE_URL"]
+    urllib.request.urlopen(url + "/chat/completions", json.dumps({CHAT!r}).encode()).close()
+except urllib.error.HTTPError as error:
+    print(error.code, json.load(error)["error"]["message"])
+"""
+
+
+@pytest.fixture
+def bare(project):
+    """The command for that program, on a Python of its own."""
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", "bare"], check=True)
+    write(project.path / "openai.py", "")
+    return f"bare/bin/python {write(project.path / 'call.py', 'import openai' + CALL)}"
+
+
+def test_parallel_programs_are_held_to_the_limit_and_the_terminal_is_theirs(bare, provider):
+    script = f"for i in 1 2 3 4 5; do {bare} & done; wait; echo end >&2"
+    done = otel_budget_command("run", "--max-cost", 0.03, "--trace-dir", "traces", "--", "sh", "-c", script)
+    assert provider.bill.usd <= 0.03 and "402 otel-budget: " in done.stdout
+    assert done.stderr.startswith("end\notel-budget: $0.0") and f"{provider.bill.tokens:,} tokens" in done.stderr
+    assert "lacks otel-budget, so only its calls to the base URLs" in done.stderr
+    assert re.search(r"\$0\.0\d+", done.stderr)[0] in invoke("report", "traces").stdout
+
+
+def test_a_python_keeps_its_hooks_and_each_call_of_it_and_its_children_counts_once(bare, project, provider):
+    source = f"""
+        import os, subprocess, sys, otel_budget
+        print(os.environ["OPENAI_BASE_URL"], "GROQ_BASE_URL" in os.environ)
+        with otel_budget.budget() as run:
+            exec({CALL!r})
+        print(run.usage.model_calls)
+        os.system({bare!r})
+        subprocess.run({bare!r}.split(), env=dict(os.environ))
+        sys.argv[1:] = [os.popen("echo $OPENAI_BASE_URL").read().strip()]
+        exec({CALL!r})
+    """
+    script = f'unset GROQ_BASE_URL; {sys.executable} {write(project.path / "app.py", source)} "$OPENAI_BASE_URL"'
+    done = otel_budget_command("run", "--max-cost", 1, "--", "sh", "-c", script)
+    assert done.stdout == f"{provider.url}/v1 False\n1\n", done.stderr
+    assert provider.bill.requests == 4 and "$0.032 of $1.00, 4 turns" in done.stderr
+
+
+def test_a_base_url_in_a_dotenv_file_is_not_guessed_at(bare, project, provider, monkeypatch):
+    monkeypatch.delenv("OPENAI_BASE_URL")
+    monkeypatch.setenv("HTTPS_PROXY", provider.url)  # so that nothing could reach the built-in upstream
+    (project.path / ".env").write_bytes(f'\ufeffexport OPENAI_BASE_URL = "{provider.url}/v1" # ours\r\n'.encode())
+    script = f"""{bare}; {sys.executable} -c 'import os; print(os.environ.get("OPENAI_BASE_URL"))'"""
+    done = otel_budget_command("run", "--max-cost", 1, "--", "sh", "-c", script)
+    assert re.fullmatch(r"402 otel-budget: A .env file sets OPENAI_BASE_URL\. .*\nNone\n", done.stdout)
+
+
+def test_an_agent_that_would_pass_the_proxy_by_starts_only_without_a_limit(project):
+    shutil.copymode(sys.executable, write(project.path / "bin/claude", "#!/bin/sh\necho ran"))
+    env = {"CLAUDE_CODE_USE_VERTEX": "1", "PATH": f"{project.path / 'bin'}:{os.defpath}"}
+    limited = otel_budget_command("run", "--max-cost", 1, "--", "sh", "-c", "PYTHONPATH=src claude", env=env)
+    assert (limited.returncode, limited.stdout) == (1, "") and "CLAUDE_CODE_USE_VERTEX is set" in limited.stderr
+    watched = otel_budget_command("run", "--", "claude", env=env)
+    assert watched.stdout == "ran\n" and "Its calls are not counted" in watched.stderr
+
+
+def test_the_proxy_command_holds_its_total_across_traces_and_finishes_its_calls_when_stopped(provider):
+    upstreams = [f"--upstream={name}={provider.url}" for name in ("openai", "anthropic", "google")]
+    arguments = "proxy", "--port", "0", "--max-turns", "2", "--allow-host", "Budget", *upstreams
+    with subprocess.Popen([*COMMAND, *arguments], stderr=subprocess.PIPE, text=True) as command:
+        try:
+            client = Client(int(re.search(r"http://127\.0\.0\.1:(\d+)", command.stderr.readline())[1]))
+            assert client.send(headers={"traceparent": f"00-{1:032x}-{1:016x}-01", "Host": "budget"}).status == 200
+            provider.latency = 0.5
+            last = client.open(CHAT_PATH)
+            eventually(lambda: provider.bill.requests == 2)
+            assert client.send(headers={"traceparent": f"00-{2:032x}-{1:016x}-01"}).status == 402
+        finally:
+            command.send_signal(signal.SIGTERM)
+        assert last.getresponse().status == 200
+        last.close()
+        assert command.stderr.read().endswith(f"otel-budget: ${2 * CALL_COST}, 2 of 2 turns, 3,100 tokens\n")
+    assert command.returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("upstream", "message"),
+    [
+        ("http://127.0.0.1:8000/?a=b", "write it as NAME=URL"),
+        ("local=127.0.0.1:8000", "begins with http://"),
+        ("local=http://me:hunter2@127.0.0.1", "no password"),
+    ],
+)
+def test_a_bad_upstream_is_named(upstream, message):
+    done = invoke("proxy", "--upstream", upstream)
+    assert done.exit_code == 2 and message in done.output and "hunter2" not in done.output

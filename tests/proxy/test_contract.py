@@ -1,0 +1,107 @@
+"""The contract of every SDK, with the proxy counting in place of the hooks."""
+
+import asyncio
+import gc
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import pytest
+
+import otel_budget
+from otel_budget import ErrorBudget
+from otel_budget._calls.scope import Link, here, watching
+from tests.provider import reply_text
+from tests.providers.contract import MAXIMUM, Caller, Contract, both_forms
+from tests.providers.sdks import Server, all_sdks, settled
+from tests.proxy.support import LocalProxy
+from tests.support import Telemetry
+
+pytestmark = pytest.mark.filterwarnings("ignore:Inheritance class AiohttpClientSession")  # google-genai's
+
+# One SDK for each format of errors and streams, and the name that its upstream has.
+UPSTREAMS = {
+    "openai": "openai",
+    "openai_responses": "openai",
+    "anthropic": "anthropic",
+    "google-genai": "google",
+    "ollama": "ollama",
+}
+
+
+@dataclass
+class ProxiedCaller(Caller):
+    """It lends the test's run to the proxy, and turns an SDK's error that has our message back into our error."""
+
+    link: Link | None = None
+    stops: list = field(default_factory=list)
+
+    @contextmanager
+    def through_proxy(self):
+        self.link = Link(*here()) if watching() else None
+        try:
+            yield
+        except Exception as error:
+            for stop in self.stops:
+                if str(stop)[:40] in str(error) and "otel-budget: " in str(error):
+                    raise stop from error
+            raise
+
+    async def ask(self):
+        with self.through_proxy():
+            return await super().ask()
+
+    async def open(self):
+        with self.through_proxy():
+            return await super().open()
+
+    async def answer(self, streamed, pieces=None):
+        with self.through_proxy():
+            return await super().answer(streamed, pieces)
+
+
+@pytest.fixture(params=UPSTREAMS)
+async def caller(request):
+    sdk, name = {sdk.name: sdk for sdk in all_sdks()}[request.param], UPSTREAMS[request.param]
+    with Server(sdk) as server:
+        caller = ProxiedCaller(sdk, server, None, Telemetry(), is_async=True)
+        with LocalProxy({name: server.url}, lambda _: caller.link, on_stop=caller.stops.append) as proxy:
+            caller.client = await settled(sdk.connect(f"{proxy.url}/{name}", True))
+            caller.telemetry.instrument(**(sdk.settings or {}))
+            yield caller
+            await settled(sdk.disconnect(caller.client))
+
+
+class TestThroughTheProxy(Contract):
+    @both_forms
+    async def test_an_answer_that_we_cut_raises(self, caller, streamed):
+        """Over HTTP an error cannot carry the answer, so only a stream delivers what was paid for."""
+        caller.server.output_tokens, limit, pieces = MAXIMUM, caller.cost(1000, 3000), []
+        with otel_budget.budget(max_cost=limit) as run, pytest.raises(ErrorBudget, match="cut short"):
+            await caller.answer(streamed, pieces)
+        assert "".join(pieces) == streamed * reply_text(caller.sdk.maximum(caller.server.requests[0]))
+        assert run.usage.total_cost_usd == pytest.approx(caller.server.bill.usd)
+        assert caller.server.bill.usd <= limit
+
+    async def test_a_stream_left_early_is_charged_an_estimate(self, caller):
+        """The proxy reads ahead of a slow caller, so the provider has to be slow for the usage to be missed."""
+        answer = caller.server.answer
+
+        def stalling(*request):
+            reply = answer(*request)
+            events = list(reply.body)
+            reply.body = [*events[:-5], 3.0, *events[-5:]]
+            return reply
+
+        caller.server.answer, caller.server.chunks = stalling, 200
+        with otel_budget.budget(max_cost=100) as run:
+            stream = await caller.open()
+            await anext(caller.sdk.chunks(stream))
+            await asyncio.sleep(0.2)
+            await settled(caller.sdk.close(stream))
+            del stream
+            while not caller.telemetry.calls:
+                gc.collect()  # google-genai hangs up only when its response is collected
+                await asyncio.sleep(0.01)
+        (span,) = caller.telemetry.calls
+        assert span.attributes["otel_budget.usage.estimated"] is True
+        assert caller.server.bill.usd * 0.95 <= run.usage.total_cost_usd <= caller.cost(2000, MAXIMUM)
