@@ -40,7 +40,8 @@ def start() -> None:
 
 
 def _has_otel_budget() -> bool:
-    return any(finder.find_spec("otel_budget", None) for finder in sys.meta_path if hasattr(finder, "find_spec"))
+    finders = [finder for finder in sys.meta_path if hasattr(finder, "find_spec") and not isinstance(finder, _Watcher)]
+    return any(finder.find_spec("otel_budget", None) for finder in finders)
 
 
 def describe_changes(changes: "Mapping[str, str]", names: "Iterable[str]") -> str:

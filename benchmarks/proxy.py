@@ -1,0 +1,206 @@
+"""What `otel-budget proxy` adds to a call, with a cost limit on, beside Portkey's gateway and LiteLLM's proxy.
+
+    .ci/install-programs .tools @portkey-ai/gateway@1.15.2
+    .venv/bin/uv venv .venv-litellm && .venv/bin/uv pip install --python .venv-litellm 'litellm[proxy]'
+    unshare --net sh -c 'ip link set lo up && .venv/bin/python -m benchmarks.proxy'
+
+The gateways take turns request by request, and a direct request to the same upstream is subtracted. Linux only.
+"""
+
+import argparse
+import asyncio
+import http.client
+import json
+import os
+import shutil
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from importlib.util import find_spec
+from pathlib import Path
+
+import aiohttp
+from aiohttp import web
+
+from benchmarks.rig import chat_reply, chat_stream, table
+
+ROOT = Path(__file__).parent.parent
+PORTKEY = ROOT / ".tools/programs/node_modules/@portkey-ai/gateway/build/start-server.js"
+LITELLM = ROOT / ".venv-litellm/bin/litellm"
+OFFLINE = {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "DO_NOT_TRACK": "1", "AWS_EC2_METADATA_DISABLED": "true"}
+PATH = "/v1/chat/completions"
+CHUNKS, SECONDS_BETWEEN_CHUNKS = 20, 0.25  # of a slow stream
+# Portkey has no option for its address.
+ON_LOOPBACK = """const server = require("net").Server.prototype, listen = server.listen;
+server.listen = function (port, ...rest) { return listen.call(this, port, "127.0.0.1", rest.at(-1)); };"""
+
+
+@dataclass
+class Gateway:
+    name: str
+    port: int
+    process: subprocess.Popen
+    prefix: str = ""
+    headers: dict = field(default_factory=dict)
+
+    def cpu_seconds(self):
+        threads = Path(f"/proc/{self.process.pid}/task").glob("*/schedstat")
+        return sum(int(thread.read_text().split()[0]) for thread in threads) / 1e9
+
+    def megabytes(self):
+        return int(Path(f"/proc/{self.process.pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 1e6
+
+    def wait_until_ready(self):
+        for _ in range(1200):
+            with socket.socket() as probe:
+                if probe.connect_ex(("127.0.0.1", self.port)) == 0:
+                    return
+            if self.process.poll() is not None:
+                break
+            time.sleep(0.1)
+        sys.exit(f"{self.name} did not start.")
+
+
+def serve_upstream(port):
+    whole, events = json.dumps(chat_reply()).encode(), chat_stream(CHUNKS)
+
+    async def answer(request):
+        body = await request.read()
+        if b'"stream":true' not in (body[:200] + body[-400:]).replace(b" ", b""):
+            return web.Response(body=whole, content_type="application/json")
+        response = web.StreamResponse(headers={"content-type": "text/event-stream"})
+        await response.prepare(request)
+        for event in events:
+            await response.write(event)
+            if b"Slowly" in body[:200]:
+                await asyncio.sleep(SECONDS_BETWEEN_CHUNKS)
+        return response
+
+    app = web.Application(client_max_size=2**24)
+    app.router.add_post(PATH, answer)
+    web.run_app(app, host="127.0.0.1", port=port, access_log=None, print=None, backlog=1024)
+
+
+def start_all(stack, folder):
+    def start(name, command_for, prefix="", headers=()):
+        with socket.create_server(("127.0.0.1", 0)) as unused:
+            port = unused.getsockname()[1]
+        environment = {"PATH": os.environ["PATH"], "HOME": str(folder), "PYTHONPATH": str(ROOT)} | OFFLINE
+        silent = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        process = subprocess.Popen(list(map(str, command_for(port))), env=environment, cwd=folder, **silent)
+        stack.enter_context(process)
+        stack.callback(process.kill)
+        usual = {"authorization": "Bearer dummy", "content-type": "application/json"}
+        return Gateway(name, port, process, prefix, usual | dict(headers))
+
+    direct = start("direct", lambda port: [sys.executable, "-m", "benchmarks.proxy", "--serve", port])
+    gateways, upstream = [direct], f"http://127.0.0.1:{direct.port}"
+    options = ["--max-cost=1000000", *(f"--upstream={name}={upstream}" for name in ("openai", "anthropic", "google"))]
+    installs = {"otel-budget": "import sys; sys.modules['uvloop'] = None; "}
+    installs |= {"otel-budget[proxy]": ""} if find_spec("uvloop") else {}
+    for name, setup in installs.items():
+        ours = [sys.executable, "-c", f"{setup}from otel_budget._cli.main import main; main()", "proxy", *options]
+        gateways.append(start(name, lambda port, ours=ours: [*ours, "--port", port], "/openai"))
+    if PORTKEY.exists():
+        (folder / "loopback.cjs").write_text(ON_LOOPBACK)
+        node = shutil.which("node"), "--require", folder / "loopback.cjs", PORTKEY, "--headless"
+        routing = {"x-portkey-provider": "openai", "x-portkey-custom-host": f"{upstream}/v1"}
+        gateways.append(start("Portkey", lambda port: [*node, f"--port={port}"], headers=routing))
+    if LITELLM.exists():
+        model = {"model": "openai/gpt-4o", "api_base": f"{upstream}/v1", "api_key": "dummy"}
+        settings = {"model_list": [{"model_name": "gpt-4o", "litellm_params": model}]}
+        (folder / "litellm.yaml").write_text(json.dumps(settings | {"general_settings": {"master_key": "sk-dummy"}}))
+        litellm = LITELLM, "--config", "litellm.yaml", "--host", "127.0.0.1"
+        key = {"authorization": "Bearer sk-dummy"}
+        gateways.append(start("LiteLLM", lambda port: [*litellm, "--port", port], headers=key))
+    for gateway in gateways:
+        gateway.wait_until_ready()
+    return gateways
+
+
+def request_of(size, stream=False, first="Hello."):
+    """A conversation of about `size` bytes, in messages of 1 kB."""
+    text = "The quick brown fox jumps over the lazy dog.\n" * 21
+    turns = [{"role": ("assistant", "user")[n % 2], "content": f"{n}. {text}"} for n in range(size // 1000)]
+    messages = [{"role": "user", "content": first}, *turns]
+    return json.dumps({"model": "gpt-4o", "stream": stream, "messages": messages}).encode()
+
+
+def time_requests(gateways, body, times):
+    """For each gateway after the first: what it adds before the answer's first bytes, and its CPU, as text."""
+    connections = [http.client.HTTPConnection("127.0.0.1", gateway.port, timeout=60) for gateway in gateways]
+    samples, warm_up = [[] for _ in gateways], max(times // 5, 5)
+    failures = {}
+    for turn in range(-warm_up, times):
+        if turn == 0:
+            cpu = [gateway.cpu_seconds() for gateway in gateways]
+        for gateway, connection, taken in zip(gateways, connections, samples, strict=True):
+            began = time.perf_counter()
+            connection.request("POST", gateway.prefix + PATH, body, gateway.headers)
+            response = connection.getresponse()
+            content = response.read1()
+            taken.append(time.perf_counter() - began)
+            content += response.read()
+            if response.status != 200 or b'"stop"' not in content:
+                failures[gateway.name] = f"fails with status {response.status}"
+            time.sleep(0.003)  # or the work that one does after answering would be timed as the next one's
+    direct, cells = statistics.median(samples[0][warm_up:]), []
+    for gateway, taken, before in zip(gateways, samples, cpu, strict=True):
+        added, used = statistics.median(taken[warm_up:]) - direct, (gateway.cpu_seconds() - before) / times
+        cells.append(failures.get(gateway.name) or f"{added * 1e3:.2f} ({used * 1e3:.2f})")
+    return cells[1:]
+
+
+async def open_streams(gateway, count):
+    """How many ended whole, the median seconds to a first chunk, the CPU seconds, and the most memory added."""
+    url, body = f"http://127.0.0.1:{gateway.port}{gateway.prefix}{PATH}", request_of(50_000, True, "Slowly.")
+
+    async def stream(session):
+        began = time.perf_counter()
+        async with session.post(url, data=body, headers=gateway.headers) as response:
+            content, waited = await response.content.readany(), time.perf_counter() - began
+            return waited if b"[DONE]" in content + await response.content.read() else None
+
+    cpu, before = gateway.cpu_seconds(), gateway.megabytes()
+    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
+        streams, most = asyncio.gather(*(stream(session) for _ in range(count)), return_exceptions=True), before
+        while not streams.done():
+            await asyncio.sleep(0.2)
+            most = max(most, gateway.megabytes())
+    waits = [wait for wait in streams.result() if isinstance(wait, float)]
+    return len(waits), statistics.median(waits or [float("nan")]), gateway.cpu_seconds() - cpu, most - before
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--requests", type=int, default=500)
+    parser.add_argument("--streams", type=int, default=500)
+    parser.add_argument("--serve", type=int, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.serve:
+        return serve_upstream(arguments.serve)
+    cases = {
+        "50 kB": (request_of(50_000), arguments.requests),
+        "1 MB": (request_of(1_000_000), arguments.requests // 5),
+        "First chunk, 50 kB": (request_of(50_000, stream=True), arguments.requests // 2),
+    }
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        gateways = start_all(stack, Path(folder))
+        columns = [time_requests(gateways, body, times) for body, times in cases.values()]
+        print("Added median latency, and in brackets the gateway's CPU for each request, in ms\n")
+        print(table(["Gateway", *cases], zip((gateway.name for gateway in gateways[1:]), *columns, strict=True)))
+        rows = []
+        for gateway in gateways:
+            whole, wait, cpu, memory = asyncio.run(open_streams(gateway, arguments.streams))
+            rows.append([gateway.name, whole, f"{wait:.2f}", f"{cpu:.2f}", f"{memory:.0f}"])
+        print(f"\n{arguments.streams} streams of 50 kB requests, opened at once\n")
+        print(table(["Gateway", "Ended whole", "Median first chunk, s", "CPU, s", "Memory added, MB"], rows))
+
+
+if __name__ == "__main__":
+    main()
