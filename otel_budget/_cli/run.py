@@ -68,8 +68,9 @@ def run(command: tuple[str, ...], trace_dir: Path | None, config: Path | None, i
             guard.balance()  # makes the file, so that the children don't race to
             environment = child_environment(guard)
             with proxied(command, guard, is_limited, notices) as (words, changes):
+                environment |= changes
                 tell_if_isolated(words, environment, {})
-                status = run_child(words, environment | changes)
+                status = run_child(words, environment)
             lines = notices.lines if inner else [*_closing_lines(guard), *notices.lines]
         except StoreFailure as error:
             raise failure(error) from None

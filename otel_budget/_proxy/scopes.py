@@ -29,7 +29,7 @@ _LONGEST_NAME = 200
 def link_for_caller(headers: Mapping[str, str], total: Budget | None = None) -> Link:
     """Joins the caller's trace, and takes the keys of quotas from its baggage. Every request counts toward `total`."""
     span = get_current_span(_TRACE_CONTEXT.extract(headers)) if "traceparent" in headers else INVALID_SPAN
-    scope = scope_under(None, span)
+    scope = scope_under(None, span, None)
     if total is not None:
         scope.budgets = *scope.budgets, total
     if "baggage" in headers:
@@ -50,9 +50,10 @@ def missing_key(link: Link) -> str | None:
     """The attribute that a quota is kept by and the request lacks, if any."""
     scope = link.follow()[0]
     assert scope is not None
-    for rule in state.quotas.rules if state.quotas else ():
-        if not rule.quota.optional and rule.key(scope.attributes, scope.trace_id) is None:
-            return rule.quota.per
+    for quota in state.settings.quotas:
+        key = scope.trace_id if quota.per == "trace" else scope.attributes.get(quota.per or "")
+        if quota.per and not quota.optional and not key:
+            return quota.per
     return None
 
 

@@ -117,6 +117,8 @@ def tell_if_isolated(command: "Any", environment: "Mapping[str, str]", options: 
         folder = os.fsdecode(options.get("cwd") or "")
         flag = isolation.any_flag(["sh", "-c"] * bool(options.get("shell")) + words, environment.get("PATH"), folder)
         trouble = f"A Python was started with {flag}, which keeps the guard out. Its calls are not counted or limited."
+        if environment.get(PROXY):
+            trouble = f"{trouble[:-1]}, unless they go to the base URLs in its environment."
         if flag and _note("isolated", trouble, environment[GUARDS]) and '"max_' in environment[GUARDS]:
             sys.stderr.write(f"otel-budget: {trouble}\n")  # the totals may be hours away
     except Exception:  # bad arguments are for Popen to report, and a closed stderr must not stop the child
