@@ -135,7 +135,7 @@ def _variables(guards: Sequence[Guard]) -> dict[str, str]:
 
 def _without_hooks(sdk: Sdk) -> str:
     """What it means when a Python that lacks otel_budget imports this."""
-    if (sdk.hook or "").startswith("http."):
+    if sdk.is_transport:
         return boot.HARMLESS
     return boot.RELAYED if sdk.name in _READ_BASE_URL or not sdk.calls_models else boot.UNCOUNTED
 
