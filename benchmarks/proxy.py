@@ -21,7 +21,6 @@ import tempfile
 import time
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from importlib.util import find_spec
 from pathlib import Path
 
 import aiohttp
@@ -101,11 +100,8 @@ def start_all(stack, folder):
     direct = start("direct", lambda port: [sys.executable, "-m", "benchmarks.proxy", "--serve", port])
     gateways, upstream = [direct], f"http://127.0.0.1:{direct.port}"
     options = ["--max-cost=1000000", *(f"--upstream={name}={upstream}" for name in ("openai", "anthropic", "google"))]
-    installs = {"otel-budget": "import sys; sys.modules['uvloop'] = None; "}
-    installs |= {"otel-budget[proxy]": ""} if find_spec("uvloop") else {}
-    for name, setup in installs.items():
-        ours = [sys.executable, "-c", f"{setup}from otel_budget._cli.main import main; main()", "proxy", *options]
-        gateways.append(start(name, lambda port, ours=ours: [*ours, "--port", port], "/openai"))
+    ours = sys.executable, "-c", "from otel_budget._cli.main import main; main()", "proxy", *options
+    gateways.append(start("otel-budget", lambda port: [*ours, "--port", port], "/openai"))
     if PORTKEY.exists():
         (folder / "loopback.cjs").write_text(ON_LOOPBACK)
         node = shutil.which("node"), "--require", folder / "loopback.cjs", PORTKEY, "--headless"

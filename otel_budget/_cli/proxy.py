@@ -14,9 +14,11 @@ from typing import Any
 
 import click
 
-from otel_budget._api.instrument import flush, instrument
+from otel_budget._api.activation import activate
+from otel_budget._api.instrument import flush
 from otel_budget._budgets.budget import Budget
-from otel_budget._cli.settings import config_option, failure, limit_options, say, trace_dir_option
+from otel_budget._calls.state import state
+from otel_budget._cli.settings import config_option, failure, limit_options, load, say, trace_dir_option
 from otel_budget._config import values
 from otel_budget._config.limits import LIMIT_CHECKS, Limits
 from otel_budget._guard.totals import figures
@@ -73,9 +75,9 @@ def proxy(
     from otel_budget._proxy.server import BACKLOG, serve  # aiohttp is slow to load
 
     limits = {name: value for name, value in limits.items() if value is not None}
-    given: dict[str, Any] = {"config": config, "trace_dir": trace_dir}
-    try:
-        instrument(**{name: value for name, value in given.items() if value is not None})
+    try:  # not instrument(), which would also open a budget for each request that this server gets
+        state.configure(load(config=config, trace_dir=trace_dir))
+        activate()
     except values.SettingError as error:
         raise failure(error) from None
     total = Budget("run", "otel-budget proxy", Limits(**values.check_all(LIMIT_CHECKS, limits)))

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import importlib
-import importlib.util
 import logging
 import socket
 from collections.abc import Awaitable, Callable
@@ -24,10 +22,7 @@ _SILENT = logging.Logger("otel_budget.proxy", logging.CRITICAL + 1)  # aiohttp q
 def serve(listener: socket.socket, until: Callable[[], Awaitable[object]], grace: float, **relay_options: Any) -> None:
     """Blocks while `until()` runs. Calls in flight then get `grace` seconds, and the rest are dropped and settled."""
     catalog.snapshot()  # slow, so better now than in the first call
-    has_uvloop = importlib.util.find_spec("uvloop") is not None
-    new_loop = importlib.import_module("uvloop").new_event_loop if has_uvloop else asyncio.new_event_loop
-    with asyncio.Runner(loop_factory=new_loop) as runner:
-        runner.run(_serve(listener, until, grace, relay_options))
+    asyncio.run(_serve(listener, until, grace, relay_options))
 
 
 async def _serve(
