@@ -69,6 +69,7 @@ SDKS = (
     Sdk("mistralai", "mistralai.basesdk", "sdks.retrying"),
     Sdk("cohere", "cohere.core.http_client", "sdks.retrying"),
     Sdk("ollama", "ollama", None),
+    Sdk("claude-agent-sdk", "claude_agent_sdk", "sdks.claude_agent", is_essential=True),
     Sdk("litellm", "litellm", "sdks.litellm", is_essential=True),
     Sdk("xai-sdk", "xai_sdk", "sdks.grpc", True, "model calls"),
     Sdk("google-generativeai", "google.ai.generativelanguage_v1beta", "sdks.grpc", True, "model calls over gRPC"),

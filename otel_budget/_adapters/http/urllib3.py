@@ -96,7 +96,9 @@ class Urllib3Request(HttpRequest):
         source = [response.data] if is_read else _as_they_come(response, _PIECE, decode_content=True)
         if "content-encoding" in response.headers:
             reader = GzipReader(reader, is_decoded=True)
-        watched = self._like(response, ChunkFile.of_stream(reader, source, partial(_close, response)))
+        file = ChunkFile.of_stream(reader, source, partial(_close, response))
+        # Without `read1`, only an unbuffered file gives each chunk as it comes.
+        watched = self._like(response, file if hasattr(sys.modules["urllib3"].HTTPResponse, "read1") else file.detach())
         watched.headers.discard("content-length")
         watched.length_remaining = None
         if "content-encoding" in response.headers:
