@@ -23,8 +23,8 @@ def interrupted_at(point, work):
 
     def profile(frame, event, argument):
         is_ours = "otel_budget" in frame.f_code.co_filename
-        ends_with = event == "c_return" and argument.__name__ == "__exit__"
-        if is_ours and event in ("call", "c_return") and not ends_with and next(count) == point:
+        is_with = event == "c_return" and argument.__name__ in ("__enter__", "__exit__")  # the lock's own affair
+        if is_ours and event in ("call", "c_return") and not is_with and next(count) == point:
             where.append(f"{frame.f_code.co_qualname}:{frame.f_lineno}")
             raise KeyboardInterrupt
 
