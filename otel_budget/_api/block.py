@@ -10,6 +10,7 @@ from contextlib import asynccontextmanager
 from types import FrameType, TracebackType
 from typing import Any, TypeVar, Unpack, cast
 
+from otel_budget._adapters.servers.lifespan import LIFESPAN_RUNS
 from otel_budget._api.run import ContextTokens, Run
 from otel_budget._api.steps import Step, async_generator_driver, drive_coroutine, drive_generator, finish_with
 from otel_budget._calls.app_request import current_request
@@ -18,6 +19,7 @@ from otel_budget._config import values
 from otel_budget._config.limits import LIMIT_CHECKS, LimitOptions, OtherLimitOptions
 from otel_budget._errors import ErrorAgent
 from otel_budget._util.background import garbage
+from otel_budget._util.sync import running_loop
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -25,6 +27,7 @@ _GENERATORS = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
 _ENTERING = "__enter__", "__aenter__", "enter_context", "enter_async_context"
 _FRAMEWORK_THREADS = "anyio.", "trio."  # each job gets a copy of the request's context
 _POOL_THREADS = "concurrent.futures.", "otel_budget._adapters.threads"
+_LIFESPAN_CALLERS = "starlette.routing", "fastapi.routing"  # the only block that these enter is the lifespan
 _CANNOT_BIND = (
     "This run was entered in a worker thread, so it cannot limit the code that it was opened for."
     " Enter it where that code runs. In FastAPI, make the dependency `async def`, or call instrument() first."
@@ -57,6 +60,7 @@ class RunBlock:
         run, (tokens, outer_links) = (
             self._entered.popitem() if scope is None else (scope.run, self._entered.pop(scope.run))
         )
+        LIFESPAN_RUNS.pop(run._scope, None)
         for generator, outer_link in outer_links.items():
             if outer_link is None:
                 IN_GENERATORS.pop(generator, None)
@@ -96,6 +100,8 @@ class RunBlock:
         run = self._open()
         if request is not None:  # as for a plain `def` dependency in FastAPI, whose context ends with this job
             request.handed_over[current_link()] = Link(*run._own_link.follow())
+        if entered_by in _LIFESPAN_CALLERS:
+            LIFESPAN_RUNS[run._scope] = running_loop()
         outer_links = {}
         for generator in generators:
             garbage.start()

@@ -8,6 +8,7 @@ from typing import Any
 
 from otel_budget._adapters.servers.asgi import serve_asgi
 from otel_budget._adapters.servers.bodies import follow_body
+from otel_budget._adapters.servers.lifespan import LIFESPAN_RUNS
 from otel_budget._adapters.servers.request import Serving, start_request
 from otel_budget._adapters.servers.websocket import Messages
 from otel_budget._adapters.servers.wsgi import serve_wsgi
@@ -37,7 +38,7 @@ def _flask(wrapped: Any, _app: Any, args: Args, kwargs: dict[str, Any]) -> Any:
 
 
 def _starlette(wrapped: Any, _app: Any, args: Args, kwargs: dict[str, Any]) -> Any:
-    return serve_asgi(wrapped, *args, **kwargs) if state.instrumented else wrapped(*args, **kwargs)
+    return serve_asgi(wrapped, *args, **kwargs) if state.instrumented or LIFESPAN_RUNS else wrapped(*args, **kwargs)
 
 
 def _http_server(wrapped: Any, handler: Any, args: Args, kwargs: dict[str, Any]) -> Any:

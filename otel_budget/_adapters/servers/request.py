@@ -9,9 +9,10 @@ from typing import Any, Protocol
 
 from opentelemetry.trace import INVALID_SPAN
 
+from otel_budget._adapters.servers.lifespan import LifespanLink, lifespan_here
 from otel_budget._calls import own_endpoint
 from otel_budget._calls.app_request import REQUEST, AppRequest, current_request
-from otel_budget._calls.scope import LINK, Link, surroundings
+from otel_budget._calls.scope import LINK, Link, Scope, current_link, surroundings
 from otel_budget._calls.state import state
 from otel_budget._util.faults import log_once
 
@@ -87,7 +88,10 @@ def start_request(
         outer, link = None, _outside_earlier_requests()
     elif outer is not None and outer.outermost.ended:
         outer = None
-    if state.settings.limits.binds and not _total_is_capped():
+    lifespan = lifespan_here()
+    if lifespan is not None and outer is None:
+        link = LifespanLink(lifespan, link or current_link())
+    if state.settings.limits.binds and not _total_is_capped(lifespan):
         log_once("no total", _NO_TOTAL)
     request = AppRequest(outer, is_http=path is not None)
     if outer is None and own_endpoint.in_flight:
@@ -95,7 +99,9 @@ def start_request(
     return Serving(request, link)
 
 
-def _total_is_capped() -> bool:
+def _total_is_capped(lifespan: Scope | None) -> bool:
+    if lifespan is not None and any(budget.limits.max_cost is not None for budget in lifespan.budgets[1:]):
+        return True
     settings = state.settings
     return settings.max_process_cost is not None or bool(state.guards) or any(not q.per for q in settings.quotas)
 
