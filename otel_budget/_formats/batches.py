@@ -38,11 +38,14 @@ class Batches(Unpriced):
         return reply
 
     def has_ended(self, batch: Json) -> bool:
-        return str(batch.get("status")).lower() in _ENDED
+        return str(batch.get("status")).lower() in _ENDED or batch.get("processing_status") == "ended"
 
     def did_nothing(self, batch: Json) -> bool:
         """For one that has ended. Azure may write to blob storage, so having no output file does not prove it."""
-        return not batch.get("output_file_id") and not as_object(batch.get("request_counts")).get("completed")
+        counts = as_object(batch.get("request_counts"))
+        if "processing_status" in batch:  # Anthropic's has results even then, and bills only those that succeeded
+            return counts.get("succeeded") == 0
+        return not batch.get("output_file_id") and not counts.get("completed")
 
     def succeeded(self, line: Json) -> bool:
         return as_object(line.get("response")).get("status_code") == 200

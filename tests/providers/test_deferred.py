@@ -7,7 +7,7 @@ import subprocess
 import sys
 import time
 import weakref
-from contextlib import closing
+from contextlib import closing, nullcontext
 
 import groq
 import pytest
@@ -390,6 +390,16 @@ class TestAnthropicBatches:
             assert 0 < run.usage.input_tokens < 200_000
             list(app.anthropic.messages.batches.results("msgbatch_1"))
         assert run.usage == otel_budget.Usage(200_000, 110_000, pytest.approx(200 * CLAUDE_BATCH_COST), 0)
+
+    @pytest.mark.parametrize("succeeded", [0, 1])
+    def test_one_that_ends_with_nothing_done_frees_its_hold(self, app, provider, telemetry, succeeded):
+        ended = message_batch(provider) | {"request_counts": {"succeeded": succeeded, "canceled": 100 - succeeded}}
+        script(provider, message_batch(provider), ended, message_batch(provider))
+        with otel_budget.budget(max_cost=1) as run, pytest.raises(ErrorBusy) if succeeded else nullcontext():
+            submit_inline(app.anthropic, 100)
+            app.anthropic.messages.batches.retrieve("msgbatch_1")
+            submit_inline(app.anthropic, 100)
+        assert (run.usage.total_cost_usd, run.usage.model_calls) == (0, 2 - succeeded)
 
     def test_only_batches_whose_worst_case_fits_are_submitted(self, app, provider, telemetry):
         script(provider, message_batch(provider))
