@@ -84,7 +84,7 @@ class Call:
         if admission.tight is None:
             return False
         sizing = admission.sizing
-        return admission.maximum != default_maximum(sizing.endpoint.provider, sizing.request.model)
+        return admission.maximum != default_maximum(sizing.endpoint, sizing.request)
 
     async def admit(self, unchanged: bool = False) -> Json:
         """Hold the worst case of the next attempt, and return the fields to merge into its body.

@@ -65,7 +65,7 @@ class Plan:
         ceilings = [demand.lowered_at_most, self.ceiling, sizing.profile.accepted_maximum]
         if stated is None:
             ceilings[0] = demand.lowered_at_most - sizing.output_so_far
-            ceilings.append(default_maximum(sizing.endpoint.provider, request.model))
+            ceilings.append(default_maximum(sizing.endpoint, request))
         demand.lowered_at_most = min(ceiling for ceiling in ceilings if ceiling is not None)
         if self.cut_at is not None:  # it is sent again only once, so it takes all the room that there is
             least = max(demand.least_output, min(stops.clearly_more(self.cut_at), demand.output))

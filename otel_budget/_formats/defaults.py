@@ -1,15 +1,32 @@
-"""Where a host stops an answer when the request states no maximum, if that may be below the model's own."""
+"""Where a host stops an answer when the request states no maximum, if that may be below the model's own.
+
+Hosts change these, so no hold rests on one. An answer that stops at one is not reported as cut by us, so a figure
+belongs here only if the host documents it: Together's and NVIDIA's are low too, but differ by model.
+"""
 
 from __future__ import annotations
 
-import re
-from functools import lru_cache
-
-# By provider and model. Hosts change these, and their docs and their behaviour can disagree, so no hold rests on one.
-_DEFAULTS = {("aws.bedrock", r"anthropic\.claude"): 4_096}
+from otel_budget._formats.api import Request
+from otel_budget._formats.endpoint import Endpoint
+from otel_budget._formats.fields import as_object
 
 
-@lru_cache(maxsize=256)
-def default_maximum(provider: str, model: str) -> int | None:
-    found = (tokens for (host, name), tokens in _DEFAULTS.items() if host == provider and re.search(name, model))
-    return next(found, None)
+def default_maximum(endpoint: Endpoint, request: Request) -> int | None:
+    if request.max_output is not None:
+        return None
+    if endpoint.provider == "aws.bedrock" and "anthropic.claude" in request.model:
+        return 4_096
+    if "messages" not in request.body:  # the hosts' Responses APIs have other defaults
+        return None
+    if endpoint.provider == "deepseek":
+        return _on_deepseek(request)
+    if endpoint.provider == "fireworks":
+        return 2_048
+    return 256 if request.model.startswith("@cf/meta/llama") else None  # on Cloudflare's Workers AI
+
+
+def _on_deepseek(request: Request) -> int:
+    thinking, effort = as_object(request.body.get("thinking")).get("type"), request.body.get("reasoning_effort")
+    if thinking == "disabled" or effort == "none" or (request.model == "deepseek-chat" and thinking is None):
+        return 8_192
+    return 131_072 if effort in ("max", "ultra") else 65_536
