@@ -33,6 +33,8 @@ class ModelProfile:
     probe: Hold | None = None  # the one call that is finding out the price
     last_demand: tuple[object, Demand] | None = None  # for a request of that shape, until more is learnt
     other_max_field = False
+    ignores_new_max_field = False  # an answer has been far longer than its `max_completion_tokens`
+    cache_outside_input = False  # a reply has had more cached tokens than `input_tokens`, as Anthropic's own do
     rejects_usage_option = False
     uses_cache = False  # its latest call read from the provider's prompt cache
     seconds: float | None = None  # how long its latest call took
