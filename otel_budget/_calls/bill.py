@@ -6,9 +6,11 @@ from otel_budget._budgets.hold import Hold
 from otel_budget._calls import profiles
 from otel_budget._calls.admission import Admission
 from otel_budget._calls.pricing import charge_for
+from otel_budget._calls.sizing import Sizing
 from otel_budget._calls.state import state
 from otel_budget._formats.api import Reply
 from otel_budget._formats.endpoint import Endpoint
+from otel_budget._formats.fields import Json, as_count
 from otel_budget._formats.openai_usage import CONTAINER_FEE
 from otel_budget._formats.response_ids import inner_id
 from otel_budget._prices.rates import Rates
@@ -70,17 +72,29 @@ def _tokens_used(admission: Admission, reply: Reply, seen: int, seconds: float) 
         tokens.input = sizing.measure()  # a model that answered has read the prompt, whatever the host says
         if reply.final:
             return tokens, True
-    elif reply.final:
-        return tokens, False
+    else:
+        if reply.usage is not None and (tokens.cache_read or tokens.cache_write):
+            _count_cache_once(sizing, reply.usage, tokens)
+        if reply.final:
+            return tokens, False
     return sizing.estimate(reply, seen, seconds, admission.maximum or request.max_output), True
 
 
+def _count_cache_once(sizing: Sizing, usage: Json, tokens: Tokens) -> None:
+    """Some hosts count the cache inside Anthropic's `input_tokens`. Only the size of the prompt can show that."""
+    stated, cached = as_count(usage.get("input_tokens")), tokens.cache_read + tokens.cache_write
+    if stated is None or stated + cached != tokens.input or sizing.endpoint.is_anthropics_own:
+        return
+    if stated < cached:
+        sizing.profile.cache_outside_input = True
+    elif not sizing.profile.cache_outside_input and (most := sizing.most_input()) and stated <= most < tokens.input:
+        tokens.input = stated
+
+
 def _believes_cost(endpoint: Endpoint, reply: Reply) -> bool:
-    if endpoint.known:
-        return True
-    if reply.cost == 0:  # gateways also say that of a model that they have no price for
-        return reply.may_be_free
-    return not str(endpoint.attributes.get("server.address")).endswith(_OTHER_CURRENCY_DOMAINS)
+    if reply.cost == 0:  # hosts also say that of a model that they have no price for
+        return reply.may_be_free or endpoint.provider == "openrouter"
+    return endpoint.known or not str(endpoint.attributes.get("server.address")).endswith(_OTHER_CURRENCY_DOMAINS)
 
 
 def _tool_fees(url: str, reply: Reply) -> int:
@@ -100,6 +114,7 @@ def _learn(admission: Admission, hold: Hold, reply: Reply, charge: LineItem, rat
         unwrapped = inner_id(reply.id) if len(reply.id) > _LONGEST_PLAIN_ID else None
         for key in filter(None, (reply.id, unwrapped, reply.conversation)):
             profiles.reply_tokens.put(key, charge.tokens.input + charge.tokens.output)
+    sizing.check_maximum_was_obeyed(charge.tokens)
     if not admission.reserves:
         return
     if charge.unpriced and admission.cost_limit is not None:

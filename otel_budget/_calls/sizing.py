@@ -14,6 +14,8 @@ from otel_budget._formats.api import Api, Reply, Request
 from otel_budget._formats.density import estimate_tokens
 from otel_budget._formats.effects import has_effects
 from otel_budget._formats.endpoint import Endpoint
+from otel_budget._formats.fields import as_count
+from otel_budget._formats.guardrails import worst_guardrail_fee
 from otel_budget._formats.prompt import STORED_CONTEXT_TOKENS, Prompt
 from otel_budget._prices import maxima
 from otel_budget._prices.rates import Rates, to_nanos_up
@@ -30,6 +32,7 @@ _TOOL_INSTRUCTIONS = 600  # what other models are told about using tools
 _HIDES_REASONING = re.compile(r"(^|/)(o\d|gpt-[5-9]|gemini-(2\.5|[3-9])|grok)")
 _UNBOUNDED_REASONING = 2_048  # an allowance: xAI's maximum leaves reasoning out
 _MOST_MARKUP = 4.0  # any more is taken for a flat fee
+_NEW_MAX_FIELD = "max_completion_tokens"  # some hosts ignore it in silence, and then no hold may rest on it
 _TEXTUAL = str, list, dict
 _NOT_PROMPT = frozenset(
     ("model", "metadata", "stream_options", "user", "include", "stop", "previous_response_id", "continuationToken")
@@ -52,6 +55,8 @@ class Sizing:
     def __init__(self, api: Api, endpoint: Endpoint, request: Request) -> None:
         self.api, self.endpoint, self.request = api, endpoint, request
         self.profile = profiles.profile_of(endpoint.url, request.model)
+        if _NEW_MAX_FIELD in request.body and (self.profile.ignores_new_max_field or endpoint.provider == "deepseek"):
+            request.max_output = as_count(request.body.get("max_tokens")) or None
         if request.continuation is not None:
             self.output_so_far = profiles.continued_output.get(request.continuation, 0)
             request.max_output = request.max_output and max(request.max_output - self.output_so_far, 1)
@@ -158,6 +163,10 @@ class Sizing:
             self.careful_input = known + rest.estimate(name, with_template=start == 0 and self.api.turns > 0)
         return self.careful_input
 
+    def most_input(self) -> int | None:
+        """The largest input count that is plausible, or None if the provider may add input of its own."""
+        return None if (self._prompt or self._survey()).open_ended else self.measure() * 9 // 8 + _HIDDEN_PROMPT
+
     def estimate(self, reply: Reply, seen: int, seconds: float, most_output: int | None) -> Tokens:
         """For a call with no final usage. `seen` is the output that arrived, in tokens."""
         tokens = reply.tokens or Tokens(self.measure(), cache_read=self._probably_cached()).clamp()
@@ -195,6 +204,14 @@ class Sizing:
         if near or self.careful_input is not None:
             profiles.prefix_tokens.put(self._hash or self._hashes(self._pieces())[-1], tokens.input)
 
+    def check_maximum_was_obeyed(self, tokens: Tokens) -> None:
+        """Rejected predictions and xAI's reasoning are billed beyond a maximum that is obeyed, so they show nothing."""
+        request = self.request
+        if request.max_output and tokens.output > 2 * request.max_output * request.choices:
+            explained = "prediction" in request.body or "grok" in request.model
+            if _NEW_MAX_FIELD in request.body and not explained:
+                self.profile.ignores_new_max_field = True
+
     def remember(self, reply: Reply, tokens: Tokens) -> None:
         """Keep what later requests of the same chat, or for the rest of the same answer, need to know."""
         if tokens.cache_read:
@@ -217,6 +234,9 @@ class Sizing:
         prompt = self._prompt = self._preamble()
         prompt.add_messages(request.body.get(api.conversation_field))
         api.survey(request, prompt)
+        if request.unpriced_fee is not None:
+            priced = state.prices.find(self.endpoint.url, request.unpriced_fee)
+            prompt.fees += max(worst_guardrail_fee(request, prompt), priced.cost(Tokens()) if priced else 0)
         if request.continues is not None and request.continues not in profiles.reply_tokens:
             prompt.open_ended = True
         return prompt

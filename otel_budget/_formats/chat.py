@@ -43,7 +43,8 @@ class Chat(Api):
         # OpenAI's reasoning models reject the old name, and some other hosts ignore the new one in silence.
         by_model = not endpoint.known or endpoint.provider == "azure.ai.inference"
         new = bool(_NEW_FIELD_MODELS.search(request.model)) if by_model else endpoint.provider in _NEW_FIELD_HOSTS
-        return {self.max_fields[-1 if new != other_field else 0]: tokens}
+        field = self.max_fields[-1 if new != other_field else 0]
+        return {field: min(tokens, as_count(request.body.get(field)) or tokens)}  # never above the caller's own
 
     def with_usage(self, request: Request, endpoint: Endpoint) -> Json:
         options = as_object(request.body.get("stream_options"))

@@ -13,7 +13,7 @@ from otel_budget._formats import tool_choice
 from otel_budget._formats.api import USEFUL_OUTPUT, Api, Event, Reply, Request
 from otel_budget._formats.endpoint import Endpoint
 from otel_budget._formats.fields import REMOVED, Json, as_arguments, as_count, as_object, as_objects, as_text
-from otel_budget._formats.guardrails import GUARDRAIL, read_guardrail_trace, worst_guardrail_fee
+from otel_budget._formats.guardrails import GUARDRAIL, read_guardrail_trace
 from otel_budget._formats.prompt import BUILT_IN_TOOL_TOKENS, STORED_CONTEXT_TOKENS, VIDEO_TOKENS, Prompt
 from otel_budget._prices.catalog import Variant
 from otel_budget._usage import Tokens
@@ -103,8 +103,6 @@ class Converse(Api):
     def survey(self, request: Request, prompt: Prompt) -> None:
         if _STORED_PROMPT in request.model:
             prompt.add_unseen(STORED_CONTEXT_TOKENS)
-        if request.unpriced_fee and str(as_object(request.body["guardrailConfig"]).get("trace")).startswith("enabled"):
-            prompt.fees += worst_guardrail_fee(request)
         for tool in as_objects(as_object(request.body.get("toolConfig")).get("tools")):
             if "systemTool" in tool:
                 prompt.add_unseen(BUILT_IN_TOOL_TOKENS)

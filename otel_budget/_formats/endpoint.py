@@ -44,6 +44,11 @@ class Endpoint:
         return self.known and self.provider in _KEEP_GENERATING
 
     @property
+    def is_anthropics_own(self) -> bool:
+        """Whether replies in Anthropic's format come from Anthropic's own servers, and not from a copy of its API."""
+        return self.known and self.provider in ("anthropic", "aws.bedrock", "gcp.vertex_ai", "azure.ai.inference")
+
+    @property
     def fixes_model(self) -> bool:
         """An Azure deployment in the URL decides the model, whatever the request says."""
         return "/deployments/" in self.url

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 
 from otel_budget._formats.api import Reply, Request
-from otel_budget._formats.fields import Json, as_count, as_object, as_objects, as_text
+from otel_budget._formats.fields import as_count, as_object
+from otel_budget._formats.prompt import Prompt
 
 GUARDRAIL = "bedrock:guardrail"  # its name as an unpriced charge, when no trace tells what it used
 
@@ -33,17 +34,11 @@ def read_guardrail_trace(trace: object, reply: Reply) -> None:
             read_guardrail_trace(part, reply)
 
 
-def worst_guardrail_fee(request: Request) -> int:
-    """In nanodollars, for a Converse request. It does not say which policies the guardrail has, so all are assumed."""
-    blocks = as_objects(request.body.get("system"))
-    for message in as_objects(request.body.get("messages")):
-        blocks += as_objects(message.get("content"))
-    blocks = [as_object(block.get("guardContent")) or block for block in blocks]
-    sides = sum(map(_characters, blocks)), (request.max_output or _USUAL_MAXIMUM) * _CHARACTERS_IN_A_TOKEN
+def worst_guardrail_fee(request: Request, prompt: Prompt) -> int:
+    """The most that a trace can show, in nanodollars. The request does not name the policies, so all are assumed."""
+    if not str(as_object(request.body.get("guardrailConfig")).get("trace")).lower().startswith("enabled"):
+        return 0
+    sent = prompt.framing + sum(map(len, prompt.texts))  # the size of a plain conversation is in `framing`
+    sides = sent, (request.max_output or _USUAL_MAXIMUM) * _CHARACTERS_IN_A_TOKEN
     units = sum(math.ceil(characters / _CHARACTERS_IN_A_UNIT) for characters in sides)
-    return units * sum(_TEXT_FEES.values()) + _PICTURE_FEE * sum("image" in block for block in blocks)
-
-
-def _characters(block: Json) -> int:
-    text = block.get("text")
-    return len(as_text(text) or as_text(as_object(text).get("text")) or "")
+    return units * sum(_TEXT_FEES.values()) + _PICTURE_FEE * (len(prompt.pictures) + prompt.images)

@@ -1,4 +1,7 @@
-"""Bedrock's InvokeModel, whose bodies are in each vendor's own format. The caller adds `model` and `stream`."""
+"""Bedrock's InvokeModel, whose bodies are in each vendor's own format.
+
+The caller adds `model` and `stream` to the body, and `serviceTier` and `guardrailConfig` if it knows them.
+"""
 
 from __future__ import annotations
 
@@ -99,6 +102,7 @@ class _Metered(_Invoked):
         request = super().read_request(body)
         if body.get("serviceTier") == "priority":
             request.variant = tier_variant("priority")
+        request.unpriced_fee = GUARDRAIL if body.get("guardrailConfig") else None
         return request
 
     def with_usage(self, request: Request, endpoint: Endpoint) -> Json:

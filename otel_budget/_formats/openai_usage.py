@@ -59,6 +59,9 @@ def read_usage(usage: Json, reply: Reply, generates: bool = True) -> None:
     tokens = reply.tokens = Tokens(sent, received or 0)
     if len(usage) <= 3 and total == sent + tokens.output:
         return
+    if "num_search_queries" in usage and "sonar-deep-research" in (reply.model or ""):
+        _read_deep_research(usage, tokens)
+        return
     sent_details, received_details = (
         as_object(usage.get(sent_details_name)),
         as_object(usage.get(received_details_name)),
@@ -80,6 +83,8 @@ def read_usage(usage: Json, reply: Reply, generates: bool = True) -> None:
         _add_what_was_left_out(tokens, max(gap, 0))
     if has_sent_details:
         _read_modalities(sent_details, "input", tokens, tokens.input)
+        if tokens.cache_read and tokens.units:
+            _read_cached_modalities(sent_details, tokens)
     if has_received_details:
         _read_modalities(received_details, "output", tokens, tokens.output)
 
@@ -119,6 +124,23 @@ def _read_modalities(details: Json, side: str, tokens: Tokens, most: int) -> Non
     for modality in _MODALITIES:
         if amount := details.get(modality):
             tokens.add_units(f"{side}_{modality}", min(as_count(amount) or 0, most))
+
+
+def _read_cached_modalities(details: Json, tokens: Tokens) -> None:
+    nested = as_object(details.get("cached_tokens_details"))
+    for kind in ("audio", "image"):
+        cached = as_count(nested.get(f"{kind}_tokens") or details.get(f"cached_{kind}_tokens")) or 0
+        sent = as_count(details.get(f"{kind}_tokens")) or 0
+        tokens.add_units(f"cache_{kind}_read_tokens", min(cached, sent, tokens.cache_read))
+
+
+def _read_deep_research(usage: Json, tokens: Tokens) -> None:
+    """Perplexity bills its reasoning, citations and searches beside the answer, each at a rate of its own."""
+    citations = as_count(usage.get("citation_tokens")) or 0
+    tokens.reasoning = as_count(usage.get("reasoning_tokens")) or 0
+    tokens.output += tokens.reasoning + citations
+    tokens.add_units("output_citation_tokens", citations)
+    tokens.add_units("web_searches", as_count(usage.get("num_search_queries")) or 0)
 
 
 def read_options(request: Request, output_format: object) -> None:

@@ -71,11 +71,7 @@ class RealtimeResponse(VoiceApi):
         RESPONSES.read_reply(
             document | {"usage": counts, "incomplete_details": status, "error": status.get("error")}, reply
         )
-        if reply.tokens is not None:
-            cached = as_object(sent.get("cached_tokens_details"))
-            for kind in ("audio", "image"):
-                reply.tokens.add_units(f"cache_{kind}_read_tokens", as_count(cached.get(f"{kind}_tokens")) or 0)
-        elif document.get("status") == "failed" and not reply.parts and not reply.usage:
+        if reply.tokens is None and document.get("status") == "failed" and not reply.parts and not reply.usage:
             reply.tokens, reply.final = Tokens(), True
 
 

@@ -54,14 +54,17 @@ class Tier:
             plain = self.cache_read if "cache_read_mtok" in prices else self.input + fresh
             cached = rate(f"cache_{kind}_read_mtok", plain) - self.cache_read
             extra[f"cache_{kind}_read_tokens"] = cached - fresh
+        self._reasoning_surcharge = extra.pop("output_reasoning_tokens")
         self.surcharges = {unit: picos for unit, picos in extra.items() if picos}
         # What a call is held at: any input token may be written to the cache, and any output token be reasoning.
         self.dearest_input = max(self.input, self.cache_write)
-        self.dearest_output = self.output + max(extra["output_reasoning_tokens"], 0)
+        self.dearest_output = self.output + max(self._reasoning_surcharge, 0)
 
     def cost(self, tokens: Tokens) -> int:
         """In nanodollars."""
         picos = self.request + tokens.input * self.input + tokens.output * self.output
+        if self._reasoning_surcharge:
+            picos += tokens.reasoning * self._reasoning_surcharge
         if tokens.cache_read or tokens.cache_write:
             picos -= self._cache_savings(tokens)
         if tokens.units:

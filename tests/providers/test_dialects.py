@@ -224,6 +224,10 @@ class TestReportedCost:
         reply = chat_with(counts(1000, 550, cost=1.1))
         assert ask(reply, url="https://llm.acme.ru/v1").usage.total_cost_usd == LIST_PRICE
 
+    def test_a_vendors_zero_is_not_believed_either(self):
+        reply = chat_with(counts(1000, 550, cost=0))
+        assert ask(reply, url="https://api.anthropic.com/v1").usage.total_cost_usd == LIST_PRICE
+
     def test_a_gateways_zero_does_not_make_an_unknown_model_free(self):
         reply = chat_with(counts(1000, 550, cost=0), model="acme")
         assert ask(reply, model="acme", max_cost=1).unpriced_calls == 1
