@@ -39,6 +39,7 @@ class Options(LimitOptions, total=False):
     on_store_error: Literal["raise", "allow"]
     service_name: str | None
     trace_dir: str | os.PathLike[str] | None
+    hash_prompts: bool
     call_spans: bool
     metric_attributes: Sequence[str] | None
     skip_sdks: Sequence[str] | None
@@ -62,6 +63,7 @@ class Settings:
     on_store_error: str = "raise"
     service_name: str | None = None
     trace_dir: Path | None = None
+    hash_prompts: bool = False
     call_spans: bool = True
     metric_attributes: tuple[str, ...] = ()
     skip_sdks: tuple[str, ...] = ()
@@ -100,6 +102,7 @@ _CHECKS: dict[str, values.Check[Any]] = {
     "on_store_error": values.one_of("raise", "allow"),
     "service_name": values.optional(values.text),
     "trace_dir": values.optional(values.path),
+    "hash_prompts": values.flag,
     "call_spans": values.flag,
     "metric_attributes": values.or_empty(values.several(values.text), ()),
     "skip_sdks": values.or_empty(values.several(values.text), ()),
@@ -120,6 +123,7 @@ def load_settings(arguments: Mapping[str, Any]) -> Settings:
     limits = Limits(**{name: checked.pop(name) for name in LIMIT_CHECKS if name in checked})
     if limits.final_answer and checked.get("edit_requests") is False:
         raise values.SettingError(NEEDS_EDITS)
+    checked.setdefault("hash_prompts", checked.get("trace_dir") is not None)
     capture = os.environ.get(_CAPTURE, "").strip().upper()
     return Settings(
         limits,

@@ -1,12 +1,15 @@
 """Attribute names that more than one module uses. The conventions' own constants are stale."""
 
 SCOPE = "otel_budget"
+# The version of the GenAI conventions that has both `cache_write` and `gen_ai.client.token.usage`, as we do.
+SCHEMA_URL = "https://opentelemetry.io/schemas/gen-ai-dev/1.42.0-dev"
 
 OPERATION = "gen_ai.operation.name"
 PROVIDER = "gen_ai.provider.name"
 REQUEST_MODEL = "gen_ai.request.model"
 RESPONSE_MODEL = "gen_ai.response.model"
 RESPONSE_ID = "gen_ai.response.id"
+FINISH_REASONS = "gen_ai.response.finish_reasons"
 INPUT_TOKENS = "gen_ai.usage.input_tokens"
 OUTPUT_TOKENS = "gen_ai.usage.output_tokens"
 CACHE_READ_TOKENS = "gen_ai.usage.cache_read.input_tokens"
@@ -27,6 +30,11 @@ WAIT = "otel_budget.wait"
 LOWERED = "otel_budget.lowered"
 RESENDS = "otel_budget.resends"
 RESEND_COST = "otel_budget.resend.cost_usd"
+RETRY_COST = "otel_budget.retry.cost_usd"
+WRAPPED_UP = "otel_budget.wrapped_up"
+PROMPT = "otel_budget.prompt"
+AGENT_NAME = "gen_ai.agent.name"
+CONVERSATION_ID = "gen_ai.conversation.id"
 TOOL_NAME = "gen_ai.tool.name"
 QUOTA_NAME = "otel_budget.quota.name"
 
@@ -52,4 +60,3 @@ TOKEN_COUNTS = {
     ),
     "total": ("gen_ai.usage.total_tokens", "llm.usage.total_tokens", "llm.token_count.total"),
 }
-WRAPPED_UP = "otel_budget.wrapped_up"
