@@ -15,10 +15,12 @@ from opentelemetry.trace import INVALID_SPAN_CONTEXT, NonRecordingSpan, Span
 from otel_budget._budgets import ledger
 from otel_budget._budgets.budget import Budget
 from otel_budget._budgets.ledger import LOCK
+from otel_budget._calls.agents import Agent
 from otel_budget._calls.state import state
 from otel_budget._config.limits import Limits
 from otel_budget._prices.price_list import PriceList
 from otel_budget._telemetry import names
+from otel_budget._telemetry.trace_files.unsampled import app_span
 from otel_budget._util.background import after_fork
 from otel_budget._util.recent import Recent
 
@@ -44,6 +46,7 @@ class Node:
     request: Any = None  # the app's request that it started in
     started_in_trace = 0  # the id of the trace that was current then, which need not be its own
     prices: PriceList | None = None
+    agent: Agent | None = None  # set in another library's invoke_agent span, and everywhere below it
     ended = False
     budget: Budget | None = None
     root: Node | None = None  # None on the local root itself
@@ -52,6 +55,7 @@ class Node:
         self.parent = parent
         if parent is not None:
             self.root, self.within_call, self.limits = parent.root or parent, parent.within_call, parent.limits
+            self.agent = parent.agent
         # Only a span that has attributes can turn out to be a lone model call.
         self.span = weakref.ref(span) if parent is None and hasattr(span, "attributes") else None
 
@@ -126,7 +130,7 @@ def traced_sdk(tracer: str) -> str | None:
 
 
 def is_traced(span: Span) -> bool:
-    return span.get_span_context().is_valid or type(span) is DisabledSpan
+    return span.get_span_context().is_valid or type(app_span(span)) is DisabledSpan
 
 
 def share_budget(trace_id: int, budget: TraceBudget) -> None:
@@ -144,6 +148,7 @@ def budget_by_id(trace_id: int) -> TraceBudget:
 def budget_of(span: Span, trace_id: int) -> TraceBudget | None:
     """None outside any trace, and when the span only wraps one model call: else each call would get a fresh budget."""
     if not trace_id:
+        span = app_span(span)
         return span.budget if type(span) is DisabledSpan else None
     node = ensure_node(span)
     root = node.root or node

@@ -98,7 +98,8 @@ class Providers:
             self._start_flushers()
         if provider is not None:
             context = trace.set_span_in_context(span)
-            provider.get_logger(names.SCOPE).emit(event_name=name, attributes=attributes, context=context)
+            logger = provider.get_logger(names.SCOPE, schema_url=names.SCHEMA_URL)
+            logger.emit(event_name=name, attributes=attributes, context=context)
 
     def service_name(self) -> str | None:
         """Return the name in the app's resource or in ours, or None if neither has a real one."""
@@ -156,7 +157,7 @@ class Providers:
                 report_fault("setting up traces", fault)
 
     def _tracer_of(self, provider: trace.TracerProvider) -> trace.Tracer:
-        tracer = provider.get_tracer(names.SCOPE)
+        tracer = provider.get_tracer(names.SCOPE, schema_url=names.SCHEMA_URL)
         copiers = [processor for processor in self._processors if isinstance(processor, FileCopier)]
         if not copiers:
             return tracer

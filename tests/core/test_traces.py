@@ -9,6 +9,7 @@ from opentelemetry.sdk.trace import TracerProvider, sampling
 import otel_budget
 from otel_budget import ErrorBudget, ErrorMaxTurns, budget, check, record
 from otel_budget._budgets.budget import Budget
+from tests.reports import data
 from tests.serving import calls_until_stopped, in_a_pool, in_a_thread
 from tests.support import Telemetry
 
@@ -111,6 +112,16 @@ def test_with_the_sdk_disabled_each_top_level_span_has_its_own_budget(app, disab
                 app.chat()
             assert rest(lambda: calls_until_stopped(app)) == 1
             assert not span.get_span_context().is_valid
+
+
+def test_with_the_sdk_disabled_trace_files_do_not_merge_the_budgets(app, disabled, tmp_path):
+    otel_budget.instrument(max_turns=2, tracer_provider=TracerProvider(shutdown_on_exit=False), trace_dir=tmp_path)
+    for _ in range(2):
+        with disabled.start_as_current_span("request"):
+            app.chat()
+            with budget(), disabled.start_as_current_span("step"):
+                assert calls_until_stopped(app) == 1
+    assert data(tmp_path)["totals"]["calls"] == 4
 
 
 @pytest.mark.parametrize("how", [{"kind": trace.SpanKind.CLIENT}, {"attributes": {"gen_ai.operation.name": "chat"}}])

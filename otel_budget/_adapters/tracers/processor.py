@@ -15,10 +15,12 @@ from otel_budget._budgets import ledger
 from otel_budget._budgets.decision import used_up
 from otel_budget._budgets.refusals import limit_error
 from otel_budget._calls import accounting, charged_calls, traces
+from otel_budget._calls.agents import agent_within
 from otel_budget._calls.app_request import current_request
 from otel_budget._calls.call import ACTIVE
 from otel_budget._calls.pricing import charge_for
 from otel_budget._calls.scope import Scope, current_link, scope_under, watching
+from otel_budget._calls.span import add_run_attributes
 from otel_budget._calls.state import state
 from otel_budget._config.limits import LIMIT_CHECKS, LimitOptions, Limits
 from otel_budget._config.prices import PriceOption, check_prices
@@ -62,6 +64,7 @@ class BudgetSpanProcessor(SpanProcessor):
         with guard("following a span"):
             if self._is_on():
                 node = traces.ensure_node(span, get_current_span(parent_context))
+                node.agent = agent_within(node.agent, span, span.name, span.attributes or {})
                 node.link, node.hooked = current_link() or state.ambient, watching()
                 node.request, node.started_in_trace = current_request(), get_current_span().get_span_context().trace_id
                 if (call := ACTIVE.get()) is not None:
@@ -169,6 +172,8 @@ def _charge(span: Span, node: traces.Node, call: ForeignCall) -> None:
     charge = charge_for(call.model, tokens, rates, call.cost, estimated=estimated, cost_limited=limited)
     charged_calls.note_traced(traces.tracer_name(span), _origin(node), call.response_id, charge)
     span.set_attributes(cost_attributes([charge]))
+    if node.agent is not None:
+        add_run_attributes(span, node.agent.attributes_for_calls())
     for reservation in reservations:
         if reservation.missing is not None:
             log_once(

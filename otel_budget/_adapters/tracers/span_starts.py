@@ -11,7 +11,9 @@ from opentelemetry.sdk.trace import Tracer, TracerProvider
 from opentelemetry.trace import INVALID_SPAN, NonRecordingSpan, NoOpTracer, SpanKind, get_current_span
 
 from otel_budget._calls import traces
+from otel_budget._calls.agents import agent_within
 from otel_budget._calls.state import state
+from otel_budget._telemetry.trace_files.unsampled import RecordingTracer
 from otel_budget._util.faults import guard
 from otel_budget._util.patch import Args, patch
 
@@ -40,7 +42,9 @@ def _start_span(wrapped: Any, tracer: Any, args: Args, kwargs: dict[str, Any]) -
                 is_root = not parent.get_span_context().is_valid
                 if unsampled:  # it keeps neither its parent nor its attributes, which tell a trace from a lone call
                     node = traces.ensure_node(span, parent)
-                    node.lone = is_root and traces.describes_model_call(given.get("attributes") or {}, name)
+                    attributes = given.get("attributes") or {}
+                    node.agent = agent_within(node.agent, span, str(given.get("name")), attributes)
+                    node.lone = is_root and traces.describes_model_call(attributes, name)
                 if is_root and name.startswith(_LINKS_ONE_JOB):
                     _join_linked_trace(span, given.get("links") or ())
     return span
@@ -59,6 +63,7 @@ def _start_no_op_span(wrapped: Any, tracer: Any, args: Args, kwargs: dict[str, A
             provider = state.settings.tracer_provider or trace.get_tracer_provider()
             if isinstance(provider, TracerProvider):
                 ours = state.providers.tracer()
+                ours = ours.wrapped if isinstance(ours, RecordingTracer) else ours
                 given = dict(zip(_ARGUMENTS, args, strict=False), **kwargs)
                 if isinstance(ours, NoOpTracer) and tracer is not ours and _is_whole_job(given):
                     return traces.DisabledSpan()

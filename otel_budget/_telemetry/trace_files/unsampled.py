@@ -17,13 +17,14 @@ from opentelemetry.util.types import Attributes
 
 from otel_budget._telemetry import names
 
-_SCOPE = InstrumentationScope(names.SCOPE)
+_SCOPE = InstrumentationScope(names.SCOPE, schema_url=names.SCHEMA_URL)
 
 
 class _FileOnlySpan(Span):
     """Stands in for a span that the app does not record. None of the app's processors or exporters sees it."""
 
     app_context: SpanContext
+    app_span: trace.Span  # what would be current without trace files
 
     def get_span_context(self) -> SpanContext:
         """Return the dropped span's context, so that child spans and `traceparent` headers stay as they were."""
@@ -36,7 +37,7 @@ class RecordingTracer(trace.Tracer):
     def __init__(
         self, tracer: trace.Tracer, copiers: Sequence[SpanProcessor], resource: Callable[[], Resource]
     ) -> None:
-        self._tracer, self._resource = tracer, resource
+        self.wrapped, self._resource = tracer, resource
         self._limits = SpanLimits()
         self._copiers = SynchronousMultiSpanProcessor()  # type: ignore[no-untyped-call]
         for copier in copiers:
@@ -50,7 +51,7 @@ class RecordingTracer(trace.Tracer):
         attributes: Attributes = None,
         **options: Any,
     ) -> trace.Span:
-        dropped = self._tracer.start_span(name, context, kind, attributes, **options)
+        dropped = self.wrapped.start_span(name, context, kind, attributes, **options)
         if dropped.is_recording():
             return dropped
         parent = trace.get_current_span(context)
@@ -70,6 +71,7 @@ class RecordingTracer(trace.Tracer):
             instrumentation_scope=_SCOPE,
         )
         span.app_context = own if has_ids else above
+        span.app_span = dropped if has_ids else app_span(parent)
         span.start(options.get("start_time"), context)
         return span
 
@@ -77,6 +79,11 @@ class RecordingTracer(trace.Tracer):
     def start_as_current_span(self, *args: Any, **options: Any) -> Iterator[trace.Span]:  # type: ignore[override]
         with trace.use_span(self.start_span(*args, **options), end_on_exit=True) as span:
             yield span
+
+
+def app_span(span: trace.Span) -> trace.Span:
+    """Return the span that this one stands in for, or else the span itself."""
+    return span.app_span if type(span) is _FileOnlySpan else span
 
 
 def _new_context(parent: SpanContext) -> SpanContext:
