@@ -17,6 +17,7 @@ from otel_budget._calls import accounting, stops, thresholds
 from otel_budget._calls.approval import Approval
 from otel_budget._calls.dry_run import Prediction
 from otel_budget._calls.final_answer import Turn, note_work_between_turns
+from otel_budget._calls.limit_effects import count_wait
 from otel_budget._calls.plan import Plan
 from otel_budget._calls.scope import Scope
 from otel_budget._calls.sizing import Sizing, UnknownSize
@@ -76,6 +77,7 @@ class Admission(Plan, ledger.Entry):
                 waiting.end()
                 self._waiting = self._waiter = None
                 self.waited += waiting.seconds
+                count_wait(self.scope, waiting.seconds)
 
     async def admit_unchanged(self) -> None:
         """For another attempt with a request that can no longer be edited. Our maximum counts as the caller's."""

@@ -18,6 +18,7 @@ from otel_budget._calls import accounting, bill, charged_calls, failures, profil
 from otel_budget._calls.admission import Admission
 from otel_budget._calls.answer import Answer
 from otel_budget._calls.edits import Edits
+from otel_budget._calls.limit_effects import count_lowered, count_resend
 from otel_budget._calls.scope import Scope
 from otel_budget._calls.sizing import Sizing, output_seen
 from otel_budget._calls.span import CallSpan
@@ -63,7 +64,7 @@ class Call:
     phase = Phase.NEW
     charged_call: charged_calls.ChargedCall | None = None
     sent_at = 0.0
-    _resends = 0
+    _resends = _retry_cost = 0
 
     def __init__(
         self, sizing: Sizing, scope: Scope, parent: Span, is_async: bool, can_edit: Callable[[], bool] = never
@@ -93,7 +94,7 @@ class Call:
         """
         admission, is_first = self.admission, self.phase is Phase.NEW
         if not is_first:
-            self._settle(())
+            self._retry_cost += self._settle_discarded()
             self.phase = Phase.FAILED
         turns = self.turns if is_first else 0
         try:
@@ -149,7 +150,7 @@ class Call:
         hold, tight, turn = admission.hold, admission.tight, admission.turn
         if hold is None or tight is None or not self._was_cut(self.answer.reply) or not admission.demand.is_repeatable:
             return False
-        self._settle(())
+        cost = self._settle_discarded()
         if (hold.is_share and self._more_room_is_left(hold.output)) or await self._is_allowed_more(tight, hold):
             admission.cut_at = hold.output
         elif turn is not None and not turn.is_last:  # what was kept back for the last turn is still there
@@ -157,8 +158,9 @@ class Call:
         else:
             return False
         self._resends += 1
+        count_resend(self.scope, cost)
         with guard("recording a resend"):
-            wasted = to_usd(sum(charge.cost for charge in self.charges))
+            wasted = to_usd(sum(charge.cost for charge in self.charges) - self._retry_cost)
             self.span.span.set_attributes({"otel_budget.resends": self._resends, "otel_budget.resend.cost_usd": wasted})
         return True
 
@@ -182,6 +184,11 @@ class Call:
         if admission.waited or admission.tight is not None or admission.turn is not None or self._resends:
             with guard("recording a call"):
                 self.span.span.set_attributes(_effects_of_limits(admission))
+            if admission.tight is not None:
+                count_lowered(self.scope)
+        if self._retry_cost:
+            with guard("recording a retry"):
+                self.span.span.set_attribute(names.RETRY_COST, to_usd(self._retry_cost))
         self.span.end(admission.sizing, self.answer, self.charges, tools, error)
 
     def _prepare_answer(self) -> None:
@@ -252,6 +259,12 @@ class Call:
                 admission.end_probe()
         if self.edits.was_rejected and self.phase is Phase.ANSWERED:
             self.edits.accepted()
+
+    def _settle_discarded(self) -> int:
+        """Settle an attempt that another may follow, and return what it cost."""
+        earlier = len(self.charges)
+        self._settle(())
+        return sum(charge.cost for charge in self.charges[earlier:])
 
     def _read_bill(self) -> tuple[list[LineItem], tuple[str, int] | None]:
         """The attempt's charges, and its model and the length of its answer if that tells of later ones."""

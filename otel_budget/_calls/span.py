@@ -10,8 +10,9 @@ from typing import Any
 from opentelemetry import context as otel_context
 from opentelemetry.trace import INVALID_SPAN, Span, SpanKind, StatusCode, set_span_in_context
 
-from otel_budget._calls import traces
+from otel_budget._calls import evidence, traces
 from otel_budget._calls.answer import Answer
+from otel_budget._calls.openai_attributes import add_openai_attributes
 from otel_budget._calls.scope import Scope
 from otel_budget._calls.sizing import Sizing
 from otel_budget._calls.state import state
@@ -21,6 +22,7 @@ from otel_budget._formats.api import Reply
 from otel_budget._telemetry import names
 from otel_budget._telemetry.attributes import usage_attributes
 from otel_budget._telemetry.call_metrics import record_calls
+from otel_budget._telemetry.prompt_hashes import PromptHashes
 from otel_budget._telemetry.sdk_versions import add_if_room
 from otel_budget._usage import LineItem
 from otel_budget._util.faults import guard
@@ -32,6 +34,7 @@ class CallSpan:
     span: Span = INVALID_SPAN
     context: otel_context.Context | None = None  # in which the span is current
     captured: dict[str, Any] | None = None  # the prompt, if the user asked for content
+    _hashes: PromptHashes | None = None
 
     def __init__(self, scope: Scope, parent: Span) -> None:
         self._scope, self._parent = scope, parent
@@ -67,6 +70,8 @@ class CallSpan:
         span = self.span = state.providers.call_starter()(name, context, SpanKind.CLIENT, attributes)
         traces.mark_as_our_call(span)
         self.context = set_span_in_context(span, context)
+        if settings.hash_prompts and span.is_recording():
+            self._hashes = evidence.describe_prompt(sizing)
 
     def end(
         self,
@@ -102,6 +107,10 @@ class CallSpan:
                 attributes["gen_ai.response.finish_reasons"] = ("error",)
             if first_output is not None:
                 attributes["gen_ai.response.time_to_first_chunk"] = first_output
+            if sizing.endpoint.provider == "openai":
+                add_openai_attributes(attributes, sizing, reply)
+            if self._hashes is not None:
+                attributes[names.PROMPT] = evidence.as_attribute(self._hashes, sizing, reply, charges)
             span.set_attributes(attributes)
             if self.captured is not None:
                 _add_content(span, sizing, reply, self.captured, attributes)

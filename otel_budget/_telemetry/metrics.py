@@ -16,6 +16,7 @@ from opentelemetry.trace import INVALID_SPAN, set_span_in_context
 
 from otel_budget._budgets.budget import Budget
 from otel_budget._telemetry import names
+from otel_budget._telemetry.limit_metrics import LimitMetrics
 from otel_budget._usage import LineItem
 from otel_budget._util.background import Worker, after_fork, fork_safe_lock
 from otel_budget._util.faults import guard
@@ -67,7 +68,9 @@ class Metrics:
         self._clear()
         after_fork(self._go_silent)
         # Keeps these sums apart from another process's, even if the app's resource has no unique service.instance.id.
-        meter = provider.get_meter(names.SCOPE, attributes={"otel_budget.writer": os.urandom(6).hex()})
+        writer = {"otel_budget.writer": os.urandom(6).hex()}
+        meter = provider.get_meter(names.SCOPE, schema_url=names.SCHEMA_URL, attributes=writer)
+        self.limits = LimitMetrics(meter)
 
         def histogram(name: str, unit: str, description: str, buckets: Sequence[float]) -> Histogram:
             return meter.create_histogram(name, unit, description, explicit_bucket_boundaries_advisory=buckets)
@@ -79,6 +82,10 @@ class Metrics:
         self.time_to_first_chunk = histogram(
             "gen_ai.client.operation.time_to_first_chunk", "s", "Time to the first chunk of output.", _SECONDS
         )
+        self.agent_duration = histogram(
+            "gen_ai.invoke_agent.duration", "s", "Agent invocation duration.", [0.1 * 2**n for n in range(13)]
+        )
+        self.tool_duration = histogram("gen_ai.execute_tool.duration", "s", "Tool execution duration.", _SECONDS)
         usd = [round(step * 10.0**power, 4) for power in range(-4, 4) for step in (1, 2, 5)]
         turns = [1, 2, 3, 5, 8, 13, 21, 34, 55, 100, 250, 1000, 10_000]
         shares = [0.1, 0.25, 0.5, 0.75, 0.8, 0.9, 0.95, 1, 1.5]
@@ -152,9 +159,9 @@ class Metrics:
         return value
 
     def run_labels(self, name: str | None, attributes: Mapping[str, Any], chosen: Sequence[str]) -> Labels:
-        """Return a run's labels: its name, and those of its attributes that are `chosen`."""
+        """Return a run's labels: its name, its agent's, and those of its attributes that are `chosen`."""
         labels: Labels = ((names.RUN_NAME, self.bounded(names.RUN_NAME, name)),) if name else ()
-        for label in chosen:
+        for label in (names.AGENT_NAME, *chosen) if attributes else ():
             if label in attributes:
                 labels += ((label, self.bounded(label, str(attributes[label]))),)
         return labels
@@ -162,9 +169,10 @@ class Metrics:
     def count_charges(self, charges: Sequence[LineItem], provider: str, run_labels: Labels) -> None:
         """Add charges to the cost and token counters."""
         for charge in charges:
-            self.later(
-                Metrics._add_charges, (provider, charge.model, charge.source, charge.unpriced, run_labels), charge
-            )
+            labels = run_labels
+            if charge.tool is not None:
+                labels += ((names.TOOL_NAME, self.bounded(names.TOOL_NAME, charge.tool)),)
+            self.later(Metrics._add_charges, (provider, charge.model, charge.source, charge.unpriced, labels), charge)
 
     def _add_charges(self, kind: tuple[str, str, str | None, bool, Labels], charges: list[LineItem]) -> None:
         provider, model, source, unpriced, run_labels = kind

@@ -48,6 +48,7 @@ def test_a_call_span_follows_the_conventions(app, provider, telemetry):
         "gen_ai.response.id": "chatcmpl-1",
         "gen_ai.response.model": "gpt-4o-2024-08-06",
         "gen_ai.response.finish_reasons": ("stop",),
+        "openai.api.type": "chat_completions",
         INPUT: 1000,
         OUTPUT: 550,
         COST: CALL_COST,
