@@ -17,6 +17,7 @@ from otel_budget._telemetry import names
 from otel_budget._telemetry.trace_files.decoding import Attributes, Span, resource_attributes
 
 NANO = 10**9  # to a dollar, and to a second
+DROPPED, LOST = 1, 2  # a stream that was left before its end, and a request that got no reply
 
 # The fields of a `Call` or an `Event`, as the plain tuple that pickle and SQLite are fastest with.
 Values = tuple[Any, ...]
@@ -71,6 +72,10 @@ class Call(Entry):
     lowered: int = 0
     resends: int = 0
     resend_cost: int = 0
+    retry_cost: int = 0
+    unfinished: int = 0  # DROPPED or LOST
+    agent: str = ""
+    prompt: str = ""  # the JSON of its `PromptHashes`
 
 
 class Event(Entry):
@@ -101,12 +106,16 @@ def _signed_nanos(value: Any) -> int:
     return -_nanos(-float(value)) if float(value) < 0 else _nanos(value)
 
 
+def _text(value: Any) -> str:
+    return value if type(value) is str else "" if value is None else json.dumps(value, ensure_ascii=False)
+
+
 def _flag(value: Any) -> int:
     return int(value in (True, "true", "True", "1"))  # a trip through Zipkin turns every value into a string
 
 
 # For each attribute that is copied from a span: its field in the entry, and how to read it.
-_Fields = dict[str, tuple[str, Callable[[Any], int]]]
+_Fields = dict[str, tuple[str, Callable[[Any], int | str]]]
 _CALL_FIELDS: _Fields = {
     names.COST: ("cost", _nanos),
     names.INPUT_TOKENS: ("input_tokens", _count),
@@ -121,6 +130,9 @@ _CALL_FIELDS: _Fields = {
     names.LOWERED: ("lowered", _flag),
     names.RESENDS: ("resends", _count),
     names.RESEND_COST: ("resend_cost", _nanos),
+    names.RETRY_COST: ("retry_cost", _nanos),
+    names.AGENT_NAME: ("agent", _text),
+    names.PROMPT: ("prompt", _text),
 }
 _RUN_FIELDS: _Fields = {
     names.RUN_COST: ("run_cost", _nanos),
@@ -182,6 +194,9 @@ class Selection:
                 call.cost = 0  # without a source it is another library's figure, which no budget was charged
                 call.unpriced |= int(bool(source or call.input_tokens or call.output_tokens))
         call.name = call.name or _text(span.fields.name)
+        if call.estimated and names.STOPPED_BY not in attributes:  # so far, that says that the usage never came
+            reasons = _texts(get(names.FINISH_REASONS))
+            call.unfinished = DROPPED if reasons == ["error"] else LOST * (names.ERROR_TYPE in attributes)
         if source == "estimate":
             call.estimated = 1
         if by := self.attribute:
@@ -247,8 +262,10 @@ def _detail(attributes: Attributes) -> str:
     detail = {
         "operation": _text(attributes.get(names.OPERATION)) or None,
         "tools": _texts(attributes.get("otel_budget.tools")),
-        "finish_reasons": _texts(attributes.get("gen_ai.response.finish_reasons")),
+        "finish_reasons": _texts(attributes.get(names.FINISH_REASONS)),
         "stopped_by": _text(attributes.get(names.STOPPED_BY)) or None,
+        "agent": _text(attributes.get(names.AGENT_NAME)) or None,
+        "wrapped_up": bool(_flag(attributes.get(names.WRAPPED_UP))),
         "has_cost": names.COST in attributes,
     }
     return json.dumps(detail)
@@ -261,10 +278,6 @@ def _id(value: Any, field: str, digits: int) -> str:
     except (TypeError, ValueError):
         pass
     raise ValueError(f"{field} is not {digits} hex digits")
-
-
-def _text(value: Any) -> str:
-    return value if type(value) is str else "" if value is None else json.dumps(value, ensure_ascii=False)
 
 
 def _texts(value: Any) -> list[str]:

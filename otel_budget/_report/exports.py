@@ -23,6 +23,7 @@ def write_json(summary: Summary, out: TextIO) -> None:
         "damaged_lines": files.damaged_lines,
     }
     lists: dict[str, Iterable[Row]] = {
+        "advice": summary.advice,
         "groups": tally.groups(summary.by),
         "runs": summary.runs,
         "stops": tally.stops(),

@@ -22,8 +22,10 @@ def render_page(summary: Summary) -> str:
         title=title,
         scope=scope,
         figures=wording.figures(summary),
+        advice=wording.advice(summary),
+        advice_footnote=wording.ADVICE_FOOTNOTE,
         charts=run_charts.turn_charts(summary) if summary.one_run else filter(None, [charts.cost_over_time(summary)]),
         timeline=run_charts.timeline(summary) if summary.one_run else None,
-        tables=tables.tables(summary, dict.fromkeys([summary.by, "model", "run"])),
+        tables=tables.tables(summary, [summary.by, "model", "run"]),
         notes=[*wording.notes(summary), *wording.damage(summary.files)],
     )

@@ -51,12 +51,14 @@ def turn_charts(summary: Summary) -> list[Chart]:
     [counted] = summary.tally.rows("SELECT max(total(turns), 1) AS turns FROM calls")
     turns, per_bar = counted["turns"], math.ceil(counted["turns"] / MAX_BARS)
     bars = [_Turns(first, min(first + per_bar - 1, turns)) for first in range(1, turns + 1, per_bar)]
-    named = [group["key"] for group in summary.tally.groups("run", MAX_SERIES - 1)]
+    query = "SELECT iif(agent != '', agent, run_name) AS key FROM calls GROUP BY key ORDER BY total(cost) DESC LIMIT ?"
+    named = [row["key"] for row in summary.tally.rows(query, MAX_SERIES - 1)]
     legend: dict[str, int] = {}
     turn = 1
     for step in summary.tally.steps():
         turn = step["turn"] or turn
-        name = _lane_name(step["run_name"]) if step["run_name"] in named else "all others"
+        agent = step["agent"] or step["run_name"]
+        name = _lane_name(agent) if agent in named else "all others"
         series = "paid tools" if step["type"] == "tool" else name
         bars[(turn - 1) // per_bar].add(step, legend.setdefault(series, len(legend)) if step["cost_usd"] else 0)
     # A sub-agent's limit covers only a part of the cost, so it gets no line.
@@ -103,7 +105,7 @@ def timeline(summary: Summary) -> Timeline:
         spans.append((name, "open", run["start"], run["seconds"], f"{name}: {usd(run['cost_usd'])}{limit}"))
     for step in steps[: wording.MAX_STEPS]:
         is_tool, name = step["type"] == "tool", shown_name(step["name"])
-        lane = f"tool {name}" if is_tool else _lane_name(step["run_name"])
+        lane = f"tool {name}" if is_tool else _lane_name(step["agent"] or step["run_name"])
         facts = [f"Turn {step['turn']}"] * bool(step["turn"]) + [name, *wording.limit_actions(step)]
         tip = shortened(", ".join(facts + [usd(step["cost_usd"] or 0)] * bool(step["cost_usd"])), 300)
         if step["waited"]:  # a call's span starts when its wait is over

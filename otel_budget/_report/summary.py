@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from otel_budget._report import limits
+from otel_budget._report import advice, limits
 from otel_budget._report.entries import Selection
 from otel_budget._report.tally import Row, Tally
 from otel_budget._telemetry.trace_files.reader import TraceFiles
@@ -42,6 +42,10 @@ class Summary:
     @cached_property
     def runs(self) -> list[Row]:
         return self.tally.most_expensive_runs(5 if self.one_run else self.top)
+
+    @cached_property
+    def advice(self) -> list[Row]:
+        return advice.advice(self.tally)
 
     @cached_property
     def unpriced(self) -> list[Row]:

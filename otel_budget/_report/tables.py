@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 from otel_budget._report.limits import PERCENTILES
 from otel_budget._report.summary import Summary
 from otel_budget._report.tally import GROUP_FIELDS, GROUPINGS, Row
-from otel_budget._report.wording import MAX_STEPS, limit_actions
+from otel_budget._report.wording import ID_DIGITS, MAX_STEPS, limit_actions
+from otel_budget._telemetry import names
 from otel_budget._util.text import moment, places_for, shortened, shown_name, usd
 
 _MAX_DAYS = 62
-_ID_DIGITS = 12
 _TEXT_COLUMNS = {"Id", "Run", "Started", "Stopped by", "Limit", "Budget", "Latest", "Model", "Step", "Notes", "On each"}
 _MINOR_COLUMNS = {"Input", "Output", "Took", "Started", "So far", "Of the cost"}
 
@@ -39,7 +39,8 @@ class Table:
 
 def tables(summary: Summary, groupings: Iterable[str]) -> list[Table]:
     """Return the tables that have rows, in the order in which they are shown."""
-    found = [_groups(summary, by) for by in groupings]
+    by_agent = [names.AGENT_NAME] if summary.tally.has_agents() else []
+    found = [_groups(summary, by) for by in dict.fromkeys([*groupings, *by_agent])]
     if summary.one_run:
         found.insert(0, _steps(summary))
     else:
@@ -83,7 +84,7 @@ def _runs(summary: Summary) -> Table:
     rows = [
         [
             shown_name(run["name"]),
-            run["id"][:_ID_DIGITS],
+            run["id"][:ID_DIGITS],
             moment(run["time"]),
             f"{run['calls']:,}",
             _cost(run, places),
@@ -152,7 +153,7 @@ def _stops(summary: Summary) -> Table:
             shown_name(stop["budget"] or ""),
             f"{stop['runs']:,}",
             f"{stop['calls']:,}",
-            f"{stop['last_run_id'][:_ID_DIGITS]} {shortened(stop['last_message'] or stop['last_run_name'] or '', 400)}",
+            f"{stop['last_run_id'][:ID_DIGITS]} {shortened(stop['last_message'] or stop['last_run_name'] or '', 400)}",
         ]
         for stop in summary.tally.stops()
     ]
@@ -198,6 +199,8 @@ def _steps(summary: Summary) -> Table:
 def _remarks(step: Row, nested: bool) -> Iterator[str]:
     if nested and step["run_name"]:
         yield f"in {step['run_name']}"
+    if step["agent"] not in (None, step["run_name"]):
+        yield f"by {step['agent']}"
     yield from limit_actions(step)
     if step["tools"]:
         yield f"asks for {', '.join(step['tools'])}"

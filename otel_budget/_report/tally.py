@@ -12,6 +12,7 @@ from operator import itemgetter
 from typing import Any
 
 from otel_budget._report.entries import NANO, Call, Event, Kind, Values
+from otel_budget._telemetry import names
 
 # A row of results, ready for JSON: money is in dollars and times are ISO 8601.
 Row = dict[str, Any]
@@ -48,7 +49,7 @@ GROUP_FIELDS = tuple(_SUMS)
 STEP_FIELDS: tuple[str, ...] = (
     *("turn", "type", "time", "seconds", "name", "run_name", "cost_usd", "running_cost_usd", *_TOKENS),
     *("estimated", "unpriced", "error", "operation", "tools", "finish_reasons", "waited"),
-    *("stopped_by", "budget", "message", "span_id", "lowered", "resends", "resend_cost_usd"),
+    *("stopped_by", "budget", "message", "span_id", "lowered", "resends", "resend_cost_usd", "wrapped_up", "agent"),
 )
 _STEP_COLUMNS = "kind, start, span AS span_id, start AS time, finish - start AS seconds, name, run_name, error, detail"
 
@@ -115,8 +116,8 @@ class Tally:
     def rows(self, query: str, *parameters: object) -> Iterator[Row]:
         """Run a statement, and return its rows in the units that the columns' names call for."""
         cursor = self._db.execute(query, parameters)
-        names = [column[0] for column in cursor.description or ()]
-        return ({name: _in_units(name, value) for name, value in zip(names, values, strict=True)} for values in cursor)
+        columns = [column[0] for column in cursor.description or ()]
+        return ({name: _in_units(name, value) for name, value in zip(columns, row, strict=True)} for row in cursor)
 
     def calls_in_order(self, per: str = "run", where: str = "true") -> Iterator[tuple[Any, Iterator[Call]]]:
         """Yield each run's id with its calls in the order in which they started, for a pass that needs that order.
@@ -158,9 +159,13 @@ class Tally:
         if by not in self._group_tables:
             table = self._group_tables[by] = f"groups_{len(self._group_tables)}"
             sums = ", ".join(f"{expression} AS {name}" for name, expression in _SUMS.items())
-            key = GROUPINGS.get(by, "attribute")
+            key = GROUPINGS.get(by, "agent" if by == names.AGENT_NAME else "attribute")
             self._db.execute(f"CREATE TABLE {table} AS SELECT {key} AS key, {sums} FROM calls GROUP BY key")
         return self._group_tables[by]
+
+    def has_agents(self) -> bool:
+        """Return whether any call was made inside another library's agent."""
+        return any(self.rows("SELECT 1 FROM calls WHERE agent != '' LIMIT 1"))
 
     def unpriced_models(self, limit: int) -> list[Row]:
         """Return the models with no price that were called most."""

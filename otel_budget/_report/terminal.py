@@ -5,6 +5,7 @@ from __future__ import annotations
 import rich.box
 import rich.table
 from rich.console import Console
+from rich.padding import Padding
 
 from otel_budget._report import tables, wording
 from otel_budget._report.summary import Summary
@@ -27,6 +28,12 @@ def print_report(summary: Summary) -> None:
     for figure in wording.figures(summary):
         grid.add_row(*figure)
     console.print(grid)
+    if advice := wording.advice(summary):
+        console.print("\nAdvice", style="bold")
+        for title, evidence, change in advice:
+            console.print(title, style="green")
+            console.print(Padding.indent(evidence, 2), Padding.indent(change, 2))
+        console.print(wording.ADVICE_FOOTNOTE, style="dim")
     for table in tables.tables(summary, [summary.by]):
         console.print(f"\n{table.title}", style="bold")
         console.print(_drawn(table))

@@ -8,9 +8,11 @@ from typing import NamedTuple
 from otel_budget._report.summary import Summary
 from otel_budget._report.tally import Row
 from otel_budget._telemetry.trace_files.reader import TraceFiles
-from otel_budget._util.text import counted, moment, printable, shown_name, usd
+from otel_budget._util.text import counted, moment, printable, shortened, shown_name, usd
 
 MAX_STEPS = 1000  # of one run, in the terminal and on the page
+ID_DIGITS = 12
+ADVICE_FOOTNOTE = "Each saving is an estimate for that change alone, over the calls in this report."
 
 
 class Figure(NamedTuple):
@@ -19,6 +21,14 @@ class Figure(NamedTuple):
     label: str
     value: str
     detail: str
+
+
+class Advice(NamedTuple):
+    """One way to spend less."""
+
+    title: str
+    evidence: str
+    change: str
 
 
 def heading(summary: Summary) -> tuple[str, str]:
@@ -73,6 +83,18 @@ def _limit_effects(totals: Row) -> Iterator[Figure]:
         yield Figure("Resends", f"{totals['resends']:,}", f"{usd(totals['resend_cost_usd'])} for discarded tries")
 
 
+def advice(summary: Summary) -> list[Advice]:
+    """Return the `--top` pieces of advice."""
+    return [
+        Advice(
+            f"Save {usd(row['saving_usd'])} in {shown_name(row['run']) if row['run'] else 'unnamed runs'}",
+            f"{shortened(row['evidence'], 600)} See --trace {row['run_id'][:ID_DIGITS]}.",
+            shortened(row["change"], 600),
+        )
+        for row in summary.advice[: summary.top]
+    ]
+
+
 def limit_actions(step: Row) -> list[str]:
     """Return what a limit did to one step of a run."""
     actions = []
@@ -82,6 +104,8 @@ def limit_actions(step: Row) -> list[str]:
         actions.append("maximum output lowered")
     if step["resends"]:
         actions.append(f"{counted(step['resends'], 'resend')} for {usd(step['resend_cost_usd'])}")
+    if step["wrapped_up"]:
+        actions.append("made the final answer")
     if step["stopped_by"]:
         verb = {"refusal": "refused", "warning": "would be refused"}.get(step["type"], "stopped")
         actions.append(f"{verb} by {step['stopped_by']}")

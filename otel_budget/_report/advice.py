@@ -1,0 +1,168 @@
+"""Says how to spend less: what was wasted, how we know, and what to change."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from otel_budget._report import waste
+from otel_budget._report.cache_misses import LEAST_TOKENS, CacheReplay, cache_rules
+from otel_budget._report.entries import NANO, Kind
+from otel_budget._report.findings import Cause, Finding, Findings, prompt_of
+from otel_budget._report.tally import Row, Tally
+from otel_budget._util.text import counted
+
+_LEAST_SHARE = 0.05  # of what the runs of that name cost
+_DISCARDED = "resend_cost OR retry_cost OR unfinished"
+
+
+class _Wording(NamedTuple):
+    kind: str
+    evidence: str
+    change: str
+    fewest_calls: int = 2  # something that happened once, such as a summary of the history, is not a habit
+
+
+_MISSED = "{calls} to {subject} missed the cache for about {tokens} tokens each"
+_UNCACHED = "{calls} to {subject} sent about {tokens} tokens each that an earlier call had sent"
+_WORDINGS = {
+    "no_breakpoint": _Wording(
+        "cache_not_used",
+        _UNCACHED + ", with no cache breakpoint after them.",
+        "Put cache_control (cachePoint in Converse) on the last block that the calls share, or in a conversation on"
+        " the last message.",
+    ),
+    "no_long_breakpoint": _Wording(
+        "cache_not_used",
+        _UNCACHED + " about {minutes} before, with no cache breakpoint after them.",
+        'Put cache_control with "ttl": "1h" on the last block that the calls share.',
+    ),
+    "never_cached": _Wording(
+        "cache_not_used",
+        _UNCACHED + ", and no call to this model read from a cache.",
+        "Check that the host, and any gateway before it, supports prompt caching for this model and has it turned on.",
+    ),
+    "tools_changed": _Wording(
+        "cache_prefix_changed",
+        _MISSED + ", because the tools changed.",
+        "Send the same tools in the same order on every call, and narrow the choice with tool_choice.",
+    ),
+    "system_changed": _Wording(
+        "cache_prefix_changed",
+        _MISSED + ", because the system prompt changed.",
+        "Move what varies, such as the time or a user's name, to the last message, after what is cached.",
+    ),
+    "message_changed": _Wording(
+        "cache_prefix_changed",
+        _MISSED + ", because an early message changed (message {detail}).",
+        "Put what varies after what stays the same. If you shorten the history, do it seldom and in large steps.",
+    ),
+    "expired": _Wording(
+        "cache_expired",
+        _MISSED + ", because it had expired. The prefix was the same, but last used about {minutes} before.",
+        'Ask for a longer life ("ttl": "1h" in cache_control, or prompt_cache_retention="24h" at OpenAI), or send'
+        " the calls less than 5 minutes apart.",
+    ),
+    "unknown": _Wording(
+        "cache_missed",
+        _MISSED + ". The cause is unknown: no change was seen, and the prefix had been used recently.",
+        "Check that the calls use one account and region, and the same settings for reasoning, output format and"
+        " tool_choice. At OpenAI, give them the same prompt_cache_key.",
+    ),
+    "old_results": _Wording(
+        "old_tool_results",
+        "Old tool results were most of the cost: {calls} each sent about {tokens} tokens of results from {subject}"
+        " that the model had already answered.",
+        "Replace a result of {subject} with a short note once the model has answered it, or make the tool return less."
+        " If you use cache breakpoints, put one on the latest note, or each replacement loses the cache.",
+    ),
+    "repeated": _Wording(
+        "repeated_tool_calls",
+        "The model repeated a call to {subject}, with the same arguments and the same result, {times}.",
+        "Set max_repeats, and make the result of {subject} say what to do next.",
+    ),
+    "retried": _Wording(
+        "retries",
+        "{calls} to {subject} had an attempt that was sent but got no reply. Its cost is an estimate.",
+        "Raise the client's timeout, or stream long answers.",
+        1,
+    ),
+    "cut": _Wording(
+        "cut_answers",
+        "{calls} to {subject} stopped at the maximum output, and the same prompt was then sent again.",
+        "Ask for the higher maximum output from the start.",
+        1,
+    ),
+    "resent": _Wording(
+        "cut_answers",
+        "{calls} to {subject} had to be sent again, because a limit had lowered the maximum output.",
+        "Raise the limit, or run fewer calls at once under it.",
+        1,
+    ),
+    "dropped": _Wording(
+        "dropped_streams",
+        "{calls} to {subject} had a stream that was dropped before its end. The cost is an estimate.",
+        "Find what closes them, such as a timeout or a client that has left. Start no stream that nobody will read.",
+        1,
+    ),
+}
+
+
+def advice(tally: Tally) -> list[Row]:
+    """Return the changes that are worth making, largest saving first. Names in the text are as the spans have them."""
+    findings = _find(tally)
+    if not findings:
+        return []
+    tally.rows("CREATE TABLE run_name_costs (name PRIMARY KEY, cost) WITHOUT ROWID")
+    tally.rows("INSERT INTO run_name_costs SELECT run_name, total(cost) FROM calls GROUP BY run_name")
+    rows = []
+    for cause, finding in findings.items():
+        [runs] = tally.rows("SELECT cost FROM run_name_costs WHERE name = ?", cause.run_name)
+        if finding.calls >= _WORDINGS[cause.reason].fewest_calls and finding.saving > _LEAST_SHARE * runs["cost"]:
+            rows.append(_row(cause, finding, runs["cost"]))
+    return sorted(rows, key=lambda row: (-row["saving_usd"], row["message"]))
+
+
+def _find(tally: Tally) -> Findings:
+    findings = Findings()
+    [found] = tally.rows(
+        f"SELECT total(prompt != '') AS hashed, total({_DISCARDED}) AS discarded FROM calls"
+        f" WHERE prompt != '' OR {_DISCARDED}"
+    )
+    if found["discarded"]:
+        for _, calls in tally.calls_in_order(where=_DISCARDED):
+            for call in calls:
+                waste.find_discarded(call, findings)
+    if found["hashed"]:
+        several = "run IN (SELECT run FROM runs WHERE calls > 1)"
+        for _, calls in tally.calls_in_order(where=several):
+            waste.find_in_run(calls, findings)
+        # The counts of a call with several attempts, or with an estimate, do not tell what the cache did.
+        exact = f"kind = {Kind.CALL} AND input_tokens >= {LEAST_TOKENS} AND NOT (estimated OR {_DISCARDED})"
+        for model, calls in tally.calls_in_order("name", f"prompt != '' AND {exact}"):
+            CacheReplay(model, findings).replay(filter(None, map(prompt_of, calls)))
+    return findings
+
+
+def _row(cause: Cause, finding: Finding, cost: int) -> Row:
+    wording, example = _WORDINGS[cause.reason], finding.example
+    facts = {
+        "subject": cause.subject,
+        "calls": counted(finding.calls, "call"),
+        "times": counted(finding.calls, "time"),
+        "tokens": f"{round(finding.tokens / finding.calls, -1):,.0f}",
+        "detail": finding.detail,
+        "minutes": counted(round(finding.detail / 60), "minute"),
+    }
+    evidence, change = wording.evidence.format(**facts), wording.change.format(**facts)
+    if wording.kind == "cache_prefix_changed" and cache_rules(cause.subject)[0]:
+        change += " The last block that stays the same needs cache_control."
+    return {
+        "kind": wording.kind,
+        "saving_usd": round(min(finding.saving, cost)) / NANO,
+        "run": cause.run_name or None,
+        "message": f"{evidence} {change}",
+        "evidence": evidence,
+        "change": change,
+        "calls": finding.calls,
+        "run_id": example.run,
+    }
