@@ -7,7 +7,21 @@ from grafana_foundation_sdk.builders import dashboard
 from grafana_foundation_sdk.cog.encoder import JSONEncoder
 from grafana_foundation_sdk.models.dashboard import DashboardCursorSync, VariableOption, VariableRefresh, VariableSort
 from panels import DATA_SOURCE, bars, fullness, graph, number, traces
-from queries import ENFORCED, MODEL, QUOTA_NAME, QUOTA_SETTING, REASON, RUN, SERVICE, added, quantile, quota, select
+from queries import (
+    AGENT,
+    ENFORCED,
+    MODEL,
+    QUOTA_NAME,
+    QUOTA_SETTING,
+    REASON,
+    RUN,
+    SERVICE,
+    TOOL,
+    added,
+    quantile,
+    quota,
+    select,
+)
 
 RANGE, STEP = "$__range", "$__rate_interval"
 PER_HOUR = " * 3600000 / $__rate_interval_ms"
@@ -45,10 +59,18 @@ def spend() -> list[Any]:
 
 
 def shares() -> list[Any]:
-    by_model, by_run = ranked(added(COST, RANGE, BY_MODEL)), ranked(added(COST, RANGE, BY_RUN))
+    def by(label: str, *matchers: str) -> dict[str, str]:
+        cost = select("otel_budget_cost_total", *CHOSEN, *matchers)
+        return {legend(label): ranked(added(cost, RANGE, f"{SERVICE}, {label}"))}
+
+    in_agents = "By the innermost invoke_agent span, for calls inside another library's agents."
+    agent_traces = traces("Traces of this agent", **{AGENT: "gen_ai.agent.name"})
+    tool_traces = traces("Traces with this tool", **{TOOL: "gen_ai.tool.name"})
     return [
-        bars("Spend by model", "By the model that was requested.", USD, {legend(MODEL): by_model}, MODEL_TRACES),
-        bars("Spend by agent or run", "By the innermost named run.", USD, {legend(RUN): by_run}, *RUN_TRACES),
+        bars("Spend by model", "By the model that was requested.", USD, by(MODEL, f'{TOOL}=""'), MODEL_TRACES),
+        bars("Spend by agent or run", "By the innermost named run.", USD, by(RUN), *RUN_TRACES),
+        bars("Spend by framework agent", in_agents, USD, by(AGENT, f'{AGENT}!=""'), agent_traces),
+        bars("Spend by tool", "What otel_budget.tool() charged.", USD, by(TOOL, f'{TOOL}!=""'), tool_traces),
     ]
 
 
@@ -71,6 +93,28 @@ def stops() -> list[Any]:
     ]
 
 
+def slowdowns() -> list[Any]:
+    def total(metric: str, window: str) -> str:
+        return added(select(f"otel_budget_{metric}_total", IN_SERVICE, IN_RUN), window, BY_RUN)
+
+    def by_run(metric: str) -> dict[str, str]:
+        return {legend(RUN): ranked(total(metric, RANGE))}
+
+    waiting = {legend(RUN): total("wait_time_seconds", STEP) + PER_HOUR}
+    mean = {legend(RUN): f"{total('wait_time_seconds', RANGE)} / ({total('waits', RANGE)} > 0)"}
+    waited = "For room in a budget that other calls hold." + NO_MODEL
+    lowered = "Calls sent with a lower maximum output, to fit a limit." + NO_MODEL
+    resent = "Answers that a lower maximum cut, and that were asked for again." + NO_MODEL
+    lowered_traces = traces("Traces with a lowered call", {"otel_budget.lowered": "true"})
+    return [
+        graph("Time waiting per hour", waited, "s", waiting, *RUN_TRACES, width=16),
+        bars("Mean wait", waited, "s", mean, *RUN_TRACES, width=8),
+        bars("Lowered calls", lowered, "short", by_run("lowered_calls"), lowered_traces, width=8),
+        bars("Resends", resent, "short", by_run("resends"), *RUN_TRACES, width=8),
+        bars("Cost of discarded answers", resent, USD, by_run("resend_cost"), *RUN_TRACES, width=8),
+    ]
+
+
 def quotas() -> list[Any]:
     name, about = legend(QUOTA_NAME, QUOTA_SETTING), " A quota with a key shows its fullest. Filtered by service only."
     used, seconds_left = (quota(field, RANGE, IN_SERVICE) for field in ("utilization", "seconds_left"))
@@ -88,10 +132,10 @@ def run_costs() -> list[Any]:
     whole = {f"p{p} {legend(RUN)}": quantile(p / 100, buckets, RANGE, BY_RUN) for p in (50, 95)}
     moving = {f"p95 {legend(RUN)}": quantile(0.95, buckets, STEP, BY_RUN)}
     about = "Interpolated in buckets of 1, 2, 5, 10 and so on. A run includes the runs inside it." + NO_MODEL
-    dots = "Each dot is one run: the highest are the dearest. Point at one to open its trace." + NO_MODEL
+    dots = "Each dot is one run: the highest cost most. Point at one to open its trace." + NO_MODEL
     return [
         bars("Cost of a run", about, USD, whole, *RUN_TRACES),
-        graph("Dearest runs", dots, USD, moving, *RUN_TRACES, exemplars=True),
+        graph("Most expensive runs", dots, USD, moving, *RUN_TRACES, exemplars=True),
     ]
 
 
@@ -143,6 +187,7 @@ ROWS = {
     "What have we spent?": spend,
     "Where does it go?": shares,
     "Which runs were stopped, and why?": stops,
+    "Do limits slow calls down?": slowdowns,
     "How near are the quotas?": quotas,
     "What does a run cost?": run_costs,
     "What does the cache save?": cache,

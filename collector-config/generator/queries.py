@@ -3,6 +3,8 @@
 SERVICE = "service_name"
 MODEL = "gen_ai_request_model"
 RUN = "otel_budget_run_name"
+AGENT = "gen_ai_agent_name"
+TOOL = "gen_ai_tool_name"
 REASON = "otel_budget_stopped_by"
 QUOTA_NAME = "otel_budget_quota_name"
 QUOTA_SETTING = "otel_budget_quota_setting"

@@ -38,6 +38,8 @@ def render() -> str:
         "otel_budget:refusals:increase10m": added(refusals, "10m", f"{SERVICE}, {RUN}, {REASON}, {QUOTA_NAME}"),
         "otel_budget:unpriced_calls:increase1h": added("otel_budget_unpriced_calls_total", "1h", SERVICE),
         "otel_budget:store_errors:increase10m": added("otel_budget_store_errors_total", "10m", SERVICE),
+        "otel_budget:wait_seconds:increase10m": added("otel_budget_wait_time_seconds_total", "10m", SERVICE),
+        "otel_budget:call_seconds:increase10m": added("gen_ai_client_operation_duration_seconds_sum", "10m", SERVICE),
         "otel_budget:quota_utilization:max": quota("utilization", "1h"),
         "otel_budget:quota_seconds_left:max": quota("seconds_left", "1h"),
         "otel_budget:quota_utilization:at_reset": quota_at_reset(),

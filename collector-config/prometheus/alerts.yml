@@ -49,6 +49,20 @@ groups:
             Search Jaeger for the tag otel_budget.stopped_by={{ $labels.otel_budget_stopped_by }}.
             The failed span names the limit. Fix the run if it loops; raise the limit if the work was sound.
 
+      - alert: LLMLimitSlowsCalls
+        expr: >-
+          otel_budget:wait_seconds:increase10m > 30
+          unless otel_budget:wait_seconds:increase10m <= 0.25 * otel_budget:call_seconds:increase10m
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            Calls of {{ $labels.service_name }} waited {{ humanizeDuration $value }} for room in a budget in 10 minutes
+          runbook: >-
+            Find the run under "Do limits slow calls down?" on the dashboard. Its calls wait while others hold
+            their worst case. Raise the limit, or state a lower maximum output so that each call holds less.
+
       - alert: LLMRunCostJumped
         expr: otel_budget:run_cost:mean30m / (otel_budget:run_cost:mean_day_before > 0) > 2
         for: 5m

@@ -30,6 +30,20 @@ groups:
         or (last_over_time(otel_budget_store_errors_total[10m]) - last_over_time(otel_budget_store_errors_total[7d] offset 10m) >= 0)
         or last_over_time(otel_budget_store_errors_total[10m])
       )
+  - record: otel_budget:wait_seconds:increase10m
+    expr: |-
+      sum by (service_name) (
+        (increase(otel_budget_wait_time_seconds_total[10m]) and resets(otel_budget_wait_time_seconds_total[10m]) > 0)
+        or (last_over_time(otel_budget_wait_time_seconds_total[10m]) - last_over_time(otel_budget_wait_time_seconds_total[7d] offset 10m) >= 0)
+        or last_over_time(otel_budget_wait_time_seconds_total[10m])
+      )
+  - record: otel_budget:call_seconds:increase10m
+    expr: |-
+      sum by (service_name) (
+        (increase(gen_ai_client_operation_duration_seconds_sum[10m]) and resets(gen_ai_client_operation_duration_seconds_sum[10m]) > 0)
+        or (last_over_time(gen_ai_client_operation_duration_seconds_sum[10m]) - last_over_time(gen_ai_client_operation_duration_seconds_sum[7d] offset 10m) >= 0)
+        or last_over_time(gen_ai_client_operation_duration_seconds_sum[10m])
+      )
   - record: otel_budget:quota_utilization:max
     expr: |-
       max by (service_name, otel_budget_quota_name, otel_budget_quota_setting) (

@@ -5,11 +5,12 @@ import multiprocessing
 import os
 import sys
 
-from opentelemetry import metrics
+from opentelemetry import metrics, trace
 from opentelemetry.exporter.otlp.proto.http.metric_exporter import OTLPMetricExporter
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import PeriodicExportingMetricReader
 from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.trace import TracerProvider
 
 import otel_budget
 
@@ -55,6 +56,17 @@ def fork(url):
     for worker in workers:
         worker.join()
         assert worker.exitcode == 0
+
+
+def crowd(url):
+    """Inside a framework's agent: a paid tool, and more calls at once than the budget can hold in full."""
+    from tests.crowd import crowd
+
+    trace.set_tracer_provider(TracerProvider())
+    with otel_budget.budget("crowd", max_cost=1), trace.get_tracer("app").start_as_current_span("invoke_agent planner"):
+        with otel_budget.tool("search", cost_usd=0.01):
+            pass
+        crowd(url)
 
 
 def flush_and_die():

@@ -7,6 +7,7 @@ import time
 import pytest
 from pytest import approx
 
+from tests.crowd import CrowdedProvider
 from tests.provider import Canned, FakeProvider
 from tests.servers.monitoring import DASHBOARD, PANELS, Monitoring, eventually, interpolate
 from tests.servers.redis_server import free_ports
@@ -61,6 +62,14 @@ def shop(stack):
     return provider
 
 
+@pytest.fixture(scope="module")
+def crowded(stack):
+    """The provider of an app whose calls had to share a small budget."""
+    with CrowdedProvider() as provider:
+        stack.python(APP, "crowded", "private", "crowd", provider.url)
+    return provider
+
+
 def shows(stack, expected, title, *labels, **variables):
     def check():
         assert stack.panel(title, *labels, **variables) == approx(expected)
@@ -69,7 +78,7 @@ def shows(stack, expected, title, *labels, **variables):
 
 
 @pytest.mark.parametrize("title", PANELS)
-def test_every_query_of_a_panel_returns_data(stack, shop, title):
+def test_every_query_of_a_panel_returns_data(stack, shop, crowded, title):
     def check():
         for target in PANELS[title]["targets"]:
             query, now = interpolate(target["expr"]), time.time()
@@ -124,6 +133,18 @@ def test_the_examples_troubles_are_named(stack, shop):
     assert set(stack.panel("Would have stopped", RUN, REASON, service="shop")) == {"support max_turns"}
 
 
+def test_spend_is_split_by_a_frameworks_agent_and_by_tool(stack, crowded):
+    shows(stack, {"search": 0.01}, "Spend by tool", "gen_ai_tool_name", service="crowded")
+    shows(stack, {"gpt-5": crowded.bill.usd}, "Spend by model", MODEL, service="crowded")
+    shows(stack, {"planner": crowded.bill.usd + 0.01}, "Spend by framework agent", "gen_ai_agent_name")
+
+
+def test_resends_are_the_requests_that_the_provider_got_twice(stack, crowded):
+    assert crowded.cut_answers
+    shows(stack, {"crowd": len(crowded.cut_answers)}, "Resends", RUN, service="crowded")
+    shows(stack, {"crowd": sum(crowded.cut_answers)}, "Cost of discarded answers", RUN, service="crowded")
+
+
 def test_cache_savings_are_reads_less_the_write(stack, shop):
     calls = [request for request in shop.requests if "claude" in request["model"]]
     tokens = len(calls[0]["system"][0]["text"]) // 4
@@ -176,7 +197,7 @@ def test_one_refusal_in_a_new_process_reaches_the_webhook(stack, kind):
     eventually(check)
 
 
-def test_the_rules_read_the_names_that_the_library_exports(stack, shop):
+def test_the_rules_read_the_names_that_the_library_exports(stack, shop, crowded):
     def check():
         rules = [rule for group in stack.api("rules")["groups"] for rule in group["rules"]]
         assert {rule["health"] for rule in rules} == {"ok"}

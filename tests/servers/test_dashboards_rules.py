@@ -35,6 +35,11 @@ def runs(costs, counts):
     return series("otel_budget_run_cost_sum", costs) + series("otel_budget_run_cost_count", counts)
 
 
+def waits(waiting, calling=None):
+    calls = series("gen_ai_client_operation_duration_seconds_sum", calling) if calling else []
+    return series("otel_budget_wait_time_seconds_total", waiting) + calls
+
+
 def promtool(folder, inputs, minute, expr, value):
     """Asserts that `expr` gives `value`, or nothing if that is None."""
     samples = [] if value is None else [{"labels": "{}", "value": value}]
@@ -83,6 +88,14 @@ CASES = {
             "old refusals": (refusals("4x30"), 30),
             "old refusals after a silence": (refusals("4 _x120 4"), 121),
             "a dry run": (refusals("1", otel_budget_dry_run="true"), 0),
+        },
+    ),
+    "LLMLimitSlowsCalls": (
+        {"half as long again": (waits("0+30x20", "0+60x20"), 20), "no call gets through": (waits("0+60x20"), 20)},
+        {
+            "a small share of a busy service": (waits("0+30x20", "0+600x20"), 20),
+            "a few seconds": (waits("0+1x20", "0+1x20"), 20),
+            "old waits": (waits("900x30", "0+60x30"), 30),
         },
     ),
     "LLMRunCostJumped": (
