@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Mapping
 from contextvars import Token
 from dataclasses import replace
+from time import perf_counter
 from typing import Any
 
 from opentelemetry import context as otel_context
@@ -22,6 +23,7 @@ from otel_budget._budgets.decision import used_up
 from otel_budget._budgets.ledger import LOCK
 from otel_budget._budgets.refusals import limit_error
 from otel_budget._calls import accounting, traces
+from otel_budget._calls.agents import Agent
 from otel_budget._calls.app_request import AppRequest, current_request, owner_ids
 from otel_budget._calls.scope import LINK, Link, Listener, Scope, scope_under, surroundings
 from otel_budget._calls.span import add_run_attributes
@@ -32,6 +34,7 @@ from otel_budget._config.settings import NEEDS_EDITS
 from otel_budget._errors import ErrorAgent
 from otel_budget._telemetry import names
 from otel_budget._telemetry.attributes import run_attributes
+from otel_budget._telemetry.durations import record_duration
 from otel_budget._usage import Remaining, Usage
 from otel_budget._util.background import after_fork, garbage
 from otel_budget._util.faults import guard, report_fault
@@ -82,7 +85,10 @@ class Run:
             _limited.add(budget)
         span = _start_span(name, is_agent, parent)
         if span.get_span_context().is_valid:
-            traces.ensure_node(span, parent)
+            node = traces.ensure_node(span, parent)
+            if is_agent and node.agent is not None:
+                node.agent = Agent(span, "", {names.AGENT_NAME: name}, node.agent)
+        self._agent_began = perf_counter() if is_agent else None
         request = current_request()
         self._is_root = runs is None and not traces.is_traced(parent)
         outer = _scope_around(runs, span, request, self._is_root)
@@ -233,6 +239,8 @@ class Run:
                     span.set_status(StatusCode.ERROR, str(error) if isinstance(error, ErrorAgent) else None)
             if (budget.turns or budget.cost or budget.stopped) and (metrics := state.providers.metrics()) is not None:
                 metrics.record_run(budget, accounting.run_labels(metrics, scope), context)
+            if self._agent_began is not None and (metrics := state.providers.metrics()) is not None:
+                record_duration(metrics, names.AGENT_NAME, self.name or "", perf_counter() - self._agent_began, error)
             if self._is_root:
                 traces.close(scope.trace_id, for_good=True)
             span.end()

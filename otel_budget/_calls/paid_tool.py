@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from time import perf_counter
 from typing import Any
 
 from opentelemetry import context as otel_context
@@ -22,6 +23,7 @@ from otel_budget._formats.jobs import Job
 from otel_budget._prices.rates import Rates
 from otel_budget._telemetry import names
 from otel_budget._telemetry.attributes import cost_attributes
+from otel_budget._telemetry.durations import record_duration
 from otel_budget._usage import LineItem, Tokens
 from otel_budget._util.context import reset
 from otel_budget._util.faults import guard
@@ -51,7 +53,7 @@ class PaidTool:
         cost_usd: What will be charged. It starts as the amount that is held, and can be set to the real one.
     """
 
-    __slots__ = ("_admission", "_context", "_cost", "_parent", "_scope", "_span", "_token", "name")
+    __slots__ = ("_admission", "_began", "_context", "_cost", "_parent", "_scope", "_span", "_token", "name")
 
     def __init__(self, name: str, cost: int, is_async: bool) -> None:
         self.name, self._cost = name, cost
@@ -70,6 +72,7 @@ class PaidTool:
 
     async def _begin(self) -> None:
         await self._admission.admit(turns=0)
+        self._began = perf_counter()
         try:
             with guard("starting a tool's span"):
                 self._start_span()
@@ -101,8 +104,12 @@ class PaidTool:
                 otel_context.detach(self._context)
             with guard("recording a tool's cost"):
                 span.set_attributes(cost_attributes(charges))
+                if admission.waited:
+                    span.set_attribute(names.WAIT, admission.waited)
                 add_run_attributes(span, self._scope.attributes)
                 if isinstance(error, Exception):
                     span.set_attribute(names.ERROR_TYPE, type(error).__qualname__)
                     set_failed(span, error, captures=False)
                 span.end()
+                if (metrics := state.providers.metrics()) is not None:
+                    record_duration(metrics, names.TOOL_NAME, self.name, perf_counter() - self._began, error)

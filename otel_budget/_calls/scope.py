@@ -155,12 +155,20 @@ def scope_under(runs: Scope | None, span: Span, request: AppRequest | None) -> S
     return replace(runs, budgets=(trace, *runs.budgets), trace_id=trace_id)
 
 
+def with_agent(scope: Scope, span: Span) -> Scope:
+    """Add the attributes of the other library's agent that the span belongs to, if any. A run's own ones win."""
+    node = traces.node_of(span)
+    if node is None or node.agent is None:
+        return scope
+    return replace(scope, attributes={**node.agent.attributes_for_calls(), **scope.attributes})
+
+
 def here() -> tuple[Scope, Span]:
     """The scope of a call that is made here, and the parent for its span."""
     global _untraced
     (runs, span), request = surroundings(), inherited(REQUEST)
     if runs is not None or span is not INVALID_SPAN or request is not None:
-        return scope_under(runs, span, request), span
+        return with_agent(scope_under(runs, span, request), span), span
     if _untraced is None or _untraced.budgets[0] is not state.untraced or _untraced.policy is not state.settings.limits:
         _untraced = scope_under(None, span, None)
     return _untraced, span

@@ -19,7 +19,7 @@ from otel_budget._calls.agents import agent_within
 from otel_budget._calls.app_request import current_request
 from otel_budget._calls.call import ACTIVE
 from otel_budget._calls.pricing import charge_for
-from otel_budget._calls.scope import Scope, current_link, scope_under, watching
+from otel_budget._calls.scope import Scope, current_link, scope_under, watching, with_agent
 from otel_budget._calls.span import add_run_attributes
 from otel_budget._calls.state import state
 from otel_budget._config.limits import LIMIT_CHECKS, LimitOptions, Limits
@@ -158,7 +158,7 @@ def _show_cost(span: Span, known: Sequence[charged_calls.ChargedCall], with_usag
 
 def _charge(span: Span, node: traces.Node, call: ForeignCall) -> None:
     state.ensure_configured()
-    scope = scope_under(_runs_around(node), span, node.request)
+    scope = with_agent(scope_under(_runs_around(node), span, node.request), span)
     if node.limits is not None and scope.budgets[0] is state.untraced:
         ledger.set_limits(state.untraced, state.settings.limits.tightened(node.limits))
     reservations = accounting.reservations_for(scope)
