@@ -1,5 +1,6 @@
 """An app that calls its own OpenAI-style endpoint, which calls the provider, neither waits on itself nor pays twice."""
 
+import asyncio
 import contextlib
 import json
 import socket
@@ -7,13 +8,14 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import fastapi
+import httpx2
 import openai
 import pytest
 import uvicorn
 
 import otel_budget
 from otel_budget import Usage, budget
-from tests.core.helpers import open_holds, wait_until
+from tests.core.helpers import MESSAGES, open_holds, wait_until
 from tests.support import ANSWER, CALL_COST
 
 
@@ -63,3 +65,20 @@ def test_the_inner_call_takes_the_place_of_the_outer(app, provider, serving):
             app.chat(client=own)
     assert run.usage == Usage(2000, 1100, 2 * CALL_COST, 2)
     assert run.remaining.cost == pytest.approx(0.1 - provider.bill.usd) and not open_holds()
+
+
+async def test_an_app_behind_a_test_transport_pays_for_each_call_that_it_makes(provider):
+    otel_budget.instrument()
+    upstream, api = openai.AsyncOpenAI(base_url=provider.url + "/v1"), fastapi.FastAPI()
+
+    @api.post("/v1/chat/completions")
+    async def best_of_three(request: dict):
+        replies = await asyncio.gather(*(upstream.chat.completions.create(**request) for _ in range(3)))
+        return replies[0].to_dict()
+
+    own = openai.AsyncOpenAI(
+        base_url="http://app/v1", http_client=httpx2.AsyncClient(transport=httpx2.ASGITransport(api))
+    )
+    with budget(max_cost=0.05) as run:
+        await own.chat.completions.create(model="gpt-4o", messages=MESSAGES)
+    assert run.usage == Usage(3000, 1650, 3 * CALL_COST, 3) and not open_holds()

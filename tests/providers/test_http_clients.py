@@ -254,6 +254,58 @@ class TestLayers:
         assert run.usage.model_calls == 2
         assert run.usage.total_cost_usd == pytest.approx(provider.bill.usd)
 
+    @pytest.mark.parametrize("path", ["/oauth/token", "/audit/responses"])
+    @pytest.mark.parametrize("origin", ["auth flow", "httpx in a hook", "requests in a hook"])
+    def test_other_traffic_from_inside_a_call_is_no_attempt_of_it(self, provider, origin, path):
+        class Token(httpx2.Auth):
+            def auth_flow(self, request):
+                yield httpx2.Request("POST", provider.url + path, json={"user": "me"})
+                yield request
+
+        def hook(_request):
+            (httpx2 if origin.startswith("httpx") else requests).post(provider.url + path, json={"user": "me"})
+
+        provider.script.append(Canned({"ok": True}))
+        options = {"auth": Token()} if origin == "auth flow" else {"event_hooks": {"request": [hook]}}
+        client = openai.OpenAI(base_url=provider.url + "/v1", http_client=httpx2.Client(**options))
+        with budget(max_cost=1, max_turns=1) as run:
+            client.chat.completions.create(**BODY)
+        assert run.usage == Usage(1000, 550, CALL_COST, 1)
+
+    async def test_other_traffic_from_an_aiohttp_middleware_is_no_attempt_of_the_call(self, provider):
+        async def audit(request, send):
+            if request.url.path == PATH:
+                await session.post(provider.url + "/audit/responses", json={"user": "me"})
+            return await send(request)
+
+        provider.script.append(Canned({"ok": True}))
+        async with aiohttp.ClientSession(middlewares=[audit]) as session:
+            with budget(max_cost=1) as run:
+                await session.post(provider.url + PATH, json=BODY)
+        assert run.usage == Usage(1000, 550, CALL_COST, 1)
+
+    def test_a_transport_that_rewrites_the_request_counts_once(self, provider):
+        class Redacting(httpx2.HTTPTransport):
+            def handle_request(self, request):
+                body = BODY | {"messages": [{"role": "user", "content": "*" * 4000}]}
+                return super().handle_request(httpx2.Request("POST", provider.url + "/eu" + PATH, json=body))
+
+        with budget(max_cost=1) as run:
+            httpx2.Client(transport=Redacting()).post(provider.url + PATH, json=BODY)
+        assert run.usage == Usage(1000, 550, CALL_COST, 1)
+
+    @pytest.mark.parametrize("limit", [1, 0.03])
+    async def test_each_copy_that_a_transport_sends_in_parallel_is_held_and_charged(self, provider, limit):
+        class Hedging(httpx2.AsyncHTTPTransport):
+            async def handle_async_request(self, request):
+                send = super().handle_async_request
+                return (await asyncio.gather(*(send(request) for _ in range(6)), return_exceptions=True))[0]
+
+        with budget(max_cost=limit) as run:
+            await httpx2.AsyncClient(transport=Hedging()).post(provider.url + PATH, json=BODY)
+        assert CALL_COST < provider.bill.usd <= limit
+        assert run.usage.total_cost_usd == pytest.approx(provider.bill.usd)
+
     def test_a_reply_that_an_event_hook_throws_away_is_charged(self, provider):
         def refuse(_response):
             raise LookupError

@@ -10,7 +10,8 @@ from typing import Any
 
 from otel_budget._adapters.http.bodies import Form, Replay, as_bytes, decompress, form_of, peek_file
 from otel_budget._adapters.http.client import Edited, HttpRequest
-from otel_budget._adapters.http.exchange import intercept, may_matter, upper_layer
+from otel_budget._adapters.http.exchange import intercept, may_matter
+from otel_budget._adapters.http.layers import upper_layer
 from otel_budget._calls.streams.body import StreamBody
 from otel_budget._calls.streams.compressed import reader_of_raw
 from otel_budget._calls.streams.reader import StreamReader
@@ -74,12 +75,9 @@ class AiohttpRequest(HttpRequest):
 
     def content_at_hand(self) -> bytes | None:
         if self._content is None:
-            document, data = self._options.get("json"), self._options.get("data")
-            if document is not None:
-                data = self._session.json_serialize(document)
-            elif isinstance(data, sys.modules["aiohttp"].BytesPayload):
-                data = data.decode(errors="surrogatepass")
-            self._content = as_bytes(data)
+            document = self._options.get("json")
+            data = self._options.get("data") if document is None else self._session.json_serialize(document)
+            self._content = _content_of(data)
         return self._content
 
     def form_at_hand(self) -> Form | None:
@@ -158,10 +156,15 @@ class AiohttpRequest(HttpRequest):
 class _Attempt(HttpRequest):
     """A request that has been through the session's middlewares, which may send it several times."""
 
-    is_async, can_be_rewritten = True, False
+    is_async = is_lower_layer = True
+    can_be_rewritten = False
 
     def __init__(self, request: Any, handler: Any) -> None:
         self.native, self._handler = request, handler
+        self.method, self.origin, self.target = request.method, str(request.url.origin()), request.url.raw_path_qs
+
+    def content_at_hand(self) -> bytes | None:
+        return _content_of(self.native.body)
 
     async def send(self, edited: Edited | None) -> Any:
         return await self._handler(self.native)
@@ -169,9 +172,15 @@ class _Attempt(HttpRequest):
 
 async def _innermost(request: Any, handler: Any) -> Any:
     upper = upper_layer()
-    if upper is None or not may_matter(request.method, request.url.raw_path):
-        return await handler(request)
-    return await upper.send_below(_Attempt(request, handler))
+    if upper is not None and upper.is_sending(attempt := _Attempt(request, handler)):
+        return await upper.send_below(attempt)
+    return await handler(request)
+
+
+def _content_of(data: Any) -> bytes | None:
+    if isinstance(data, sys.modules["aiohttp"].BytesPayload):
+        return as_bytes(data._value)  # its public ways to the bytes are async, or decode them as text
+    return as_bytes(data)
 
 
 def _multidict(headers: Any) -> Any:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from contextvars import ContextVar
-from typing import Any, NoReturn, Protocol
+from typing import Any, NoReturn
 from urllib.parse import quote
 
 from otel_budget._adapters.http import bodies, replies, results, signatures
 from otel_budget._adapters.http.client import Edited, HttpRequest
+from otel_budget._adapters.http.layers import SENDING, UpperLayer, upper_layer
 from otel_budget._adapters.http.recognition import (
     Target,
     left_to_proxy,
@@ -42,28 +42,6 @@ _RESULTS_APIS: dict[Api, Api] = {RESPONSES: STORED_RESPONSE, INTERACTIONS: STORE
 _TIER_HEADERS = "x-vertex-ai-llm-shared-request-type", "x-amzn-bedrock-service-tier"
 
 
-class UpperLayer(Protocol):
-    """A hook that has opened a call, and whose client is now handing the request down to another."""
-
-    call: Call
-
-    def has_admitted(self, native: object) -> bool:
-        """Whether this object of the HTTP client's is the attempt that now holds, so that it can go as it is."""
-
-    def is_sending(self, request: HttpRequest) -> bool: ...
-
-    async def send_below(self, request: HttpRequest) -> Any: ...
-
-
-SENDING: ContextVar[UpperLayer | None] = ContextVar("otel_budget_sending", default=None)
-
-
-def upper_layer() -> UpperLayer | None:
-    """The hook whose request is being sent right now, if any."""
-    upper = SENDING.get()
-    return upper if upper is not None and upper.call.phase in (Phase.SENT, Phase.LOST) else None
-
-
 def may_matter(method: str, target: str) -> bool:
     """False for nearly all requests that are not model calls, and quickly."""
     return (method == "POST" and inside_sdk() is not None) or may_have_route(method, target)
@@ -73,6 +51,11 @@ async def intercept(request: HttpRequest) -> Any:
     """Send a request, as a call if it is one, and return its response."""
     upper = upper_layer()
     sdk, target, exchange = current_sdk_call(), None, None
+    if upper is not None:
+        if sdk is upper.sdk:  # the SDK is busy with that call, so this request is from a callback or a transport
+            sdk = None
+        if own_endpoint.served() is upper.call:  # a test client has handed that call to the app, which now makes it
+            upper = None
     try:
         is_below = upper is not None and upper.is_sending(request)
         if not is_below and watching():
@@ -116,23 +99,22 @@ def _recognise(request: HttpRequest, sdk: SdkCall | None) -> tuple[Hint | None, 
     return hint, target_of(request.method, request.origin, path, hint)
 
 
-class Exchange:
+class Exchange(UpperLayer):
     """One model request over HTTP. It makes the call, applies our edits to each attempt, and has the reply read."""
 
-    call: Call
     _edited: Edited | None = None  # the latest attempt, if it differs from the caller's request
     _handed_down: Edited | None = None  # the same, when it was given to the client
     _signer: Any = None
 
     def __init__(self, request: HttpRequest, target: Target, hint: Hint | None, sdk: SdkCall | None) -> None:
-        self._request, self._target, self._hint, self._sdk = request, target, hint, sdk
+        self._request, self._target, self._hint, self.sdk = request, target, hint, sdk
         self.is_parsed = sdk is not None and sdk.parsed is not None and sdk.parsed[0] is request.native
         self.body: Json = sdk.parsed[1] if sdk and sdk.parsed and self.is_parsed else NOTHING  # as the caller wrote it
         self._content = request.content_at_hand() if self.is_parsed else None  # if it is JSON that we may rewrite
 
     async def run(self, upper: UpperLayer | None) -> tuple[Any, Answer | None]:
         """`upper` is another call, from inside which this one is made."""
-        request, sdk = self._request, self._sdk
+        request, sdk = self._request, self.sdk
         identity = request.target, self._content
         try:
             receiver = None if sdk is None or not (sdk.failed or sdk.cut_answer) else self._resume(sdk, identity)
@@ -161,8 +143,8 @@ class Exchange:
 
     async def send(self, edits: Json) -> Any:
         self._edited = self._handed_down = self._apply(edits) if edits else None
-        if self._sdk is not None and self._sdk.on_send is not None:
-            self._sdk.on_send(self.call, self._request.native)
+        if self.sdk is not None and self.sdk.on_send is not None:
+            self.sdk.on_send(self.call, self._request.native)
         if self._target.endpoint.known or self._content is None:
             return await self._request.send(self._edited)
         request, content = self._request, self._content_handed_down() or b""
@@ -186,19 +168,25 @@ class Exchange:
         return response, content[:10_000].decode(errors="replace")
 
     def has_admitted(self, native: object) -> bool:
-        return native is self._request.sent and self.call.phase is Phase.SENT and self._edited is self._handed_down
+        is_current = self.call.phase is Phase.SENT and self._edited is self._handed_down
+        return native is self._request.sent and is_current and self._attempt is None
 
     def is_sending(self, request: HttpRequest) -> bool:
-        """Whether this is our request on its way down, and not another call made from a transport or a callback."""
-        if request.is_lower_layer:
-            return True
-        content = request.content_at_hand()
+        if self.has_parallel_attempt():
+            return False
+        content, body = request.content_at_hand(), None
         if content is None:
-            return request.target == (self._handed_down or self._request).target
-        field = self.call.answer.api.conversation_field
-        return content == self._content_handed_down() or (
-            field in self.body and as_object(parse_json(content)).get(field) == self.body[field]
-        )
+            is_same = request.target == (self._handed_down or self._request).target
+        elif not (is_same := content == self._content_handed_down()):
+            body, field = as_object(parse_json(content)), self.call.answer.api.conversation_field
+            is_same = field in self.body and body.get(field) == self.body[field]
+        if is_same or not request.is_lower_layer:
+            return is_same
+        # A transport may have rewritten our request, but an auth flow's request for a token comes this way too.
+        target = target_of(request.method, request.origin, request.target.partition("?")[0], None)
+        if target is None or isinstance(target.route.kind, Free):
+            return False
+        return not body or target.is_model_host or looks_like_model_request(target, body)
 
     async def send_below(self, request: HttpRequest) -> Any:
         """One attempt of a transport that may make several. Each that may be billed has a hold of its own."""
@@ -212,13 +200,8 @@ class Exchange:
             else:
                 await call.admit(unchanged=True)
         is_stale = is_ours and self._edited is not self._handed_down
-        try:
-            response = await request.send((self._edited or self._apply({})) if is_stale else None)
-        except BaseException as error:
-            call.attempt_failed(error)
-            raise
-        call.attempt_answered(request.status(response))
-        return await request.deliver(response)
+        edited = (self._edited or self._apply({})) if is_stale else None
+        return await request.deliver(await self.send_attempt(request.send, edited, True, request.status))
 
     async def read_body(self) -> None:
         request = self._request
@@ -266,10 +249,10 @@ class Exchange:
             return None
         call = self.call = Call(sizing, scope, parent, self._request.is_async, self._can_edit)
         call.admission.may_wait, self._request.wants_stream = may_wait, sizing.request.stream
-        if self._sdk is None:
+        if self.sdk is None:
             is_retry = self._request.header("x-stainless-retry-count") not in ("", "0")
-        elif self._sdk.attributes:
-            sizing.request.attributes |= self._sdk.attributes
+        elif self.sdk.attributes:
+            sizing.request.attributes |= self.sdk.attributes
         if is_retry:
             call.turns = 0
         if sizing.is_batch:
@@ -324,12 +307,12 @@ class Exchange:
 
     def _fail(self, identity: object, call: Call, receiver: Receiver, error: Exception | None) -> None:
         """Only an SDK tells us whether it will try again."""
-        if self._sdk is None:
+        if self.sdk is None:
             receiver.finish(error)
         else:
-            self._sdk.failed = identity, call, receiver
+            self.sdk.failed = identity, call, receiver
 
     def _refuse(self, error: ErrorAgent) -> NoReturn:
-        if self._sdk is None:
+        if self.sdk is None:
             raise error
         raise Refusal(error) from None

@@ -6,12 +6,13 @@ import sys
 import weakref
 from collections.abc import AsyncIterator, Iterator, Mapping
 from functools import cache, lru_cache, partial
+from operator import attrgetter
 from typing import Any
 
 from otel_budget._adapters.http.bodies import Form, Replay, form_of
 from otel_budget._adapters.http.client import Edited, HttpRequest
-from otel_budget._adapters.http.exchange import SENDING, intercept, may_matter
-from otel_budget._calls.call import Call
+from otel_budget._adapters.http.exchange import intercept, may_matter
+from otel_budget._adapters.http.layers import SENDING
 from otel_budget._calls.streams.body import StreamBody
 from otel_budget._calls.streams.compressed import GzipReader
 from otel_budget._calls.streams.reader import StreamReader
@@ -19,6 +20,7 @@ from otel_budget._util.patch import Args, patch
 from otel_budget._util.sync import run_sync
 
 _FRAMING_HEADERS = "content-encoding", "content-length"
+_STATUS = attrgetter("status_code")
 
 
 def install(module_name: str) -> None:
@@ -26,8 +28,8 @@ def install(module_name: str) -> None:
     httpx = sys.modules[module_name]
     patch(httpx.Client, "send", partial(_hook, httpx, False, False))
     patch(httpx.AsyncClient, "send", partial(_hook, httpx, True, False))
-    patch(httpx.HTTPTransport, "handle_request", partial(_transport_hook, httpx, False))
-    patch(httpx.AsyncHTTPTransport, "handle_async_request", partial(_transport_hook, httpx, True))
+    patch(httpx.HTTPTransport, "handle_request", partial(_transport_hook, httpx))
+    patch(httpx.AsyncHTTPTransport, "handle_async_request", partial(_transport_hook_async, httpx))
 
 
 def _hook(
@@ -42,25 +44,18 @@ def _hook(
     return steps if is_async else run_sync(steps)
 
 
-def _transport_hook(
-    httpx: Any, is_async: bool, wrapped: Any, transport: Any, args: Args, kwargs: dict[str, Any]
-) -> Any:
+def _transport_hook(httpx: Any, wrapped: Any, transport: Any, args: Args, kwargs: dict[str, Any]) -> Any:
     """Nearly always this is the first attempt of a call that `send` has just admitted, and only its outcome matters."""
-    upper = SENDING.get()
-    if upper is None or not args or not upper.has_admitted(args[0]):
-        return _hook(httpx, is_async, True, wrapped, transport, args, kwargs)
-    steps = _note_outcome(upper.call, wrapped, args[0], is_async)
-    return steps if is_async else run_sync(steps)
+    if args and (upper := SENDING.get()) is not None and upper.has_admitted(args[0]):
+        return run_sync(upper.send_attempt(wrapped, args[0], False, _STATUS))
+    return _hook(httpx, False, True, wrapped, transport, args, kwargs)
 
 
-async def _note_outcome(call: Call, send: Any, request: Any, is_async: bool) -> Any:
-    try:
-        response = await send(request) if is_async else send(request)
-    except BaseException as error:
-        call.attempt_failed(error)
-        raise
-    call.attempt_answered(response.status_code)
-    return response
+async def _transport_hook_async(httpx: Any, wrapped: Any, transport: Any, args: Args, kwargs: dict[str, Any]) -> Any:
+    """It decides only when it is awaited, since a caller may make several coroutines and run them together."""
+    if args and (upper := SENDING.get()) is not None and upper.has_admitted(args[0]):
+        return await upper.send_attempt(wrapped, args[0], True, _STATUS)
+    return await _hook(httpx, True, True, wrapped, transport, args, kwargs)
 
 
 @lru_cache(maxsize=256)

@@ -8,7 +8,8 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from otel_budget._adapters.http.bodies import as_bytes
-from otel_budget._adapters.http.exchange import may_matter, upper_layer
+from otel_budget._adapters.http.exchange import may_matter
+from otel_budget._adapters.http.layers import upper_layer
 from otel_budget._adapters.http.recognition import Target, looks_like_model_request, target_of
 from otel_budget._calls.uncounted import refuse_uncounted
 from otel_budget._formats.fields import Json, as_object, parse_json

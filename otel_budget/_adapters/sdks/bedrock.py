@@ -13,7 +13,7 @@ from typing import Any
 
 from otel_budget._adapters.http.bodies import as_bytes
 from otel_budget._adapters.http.client import HttpRequest
-from otel_budget._adapters.http.exchange import SENDING, upper_layer
+from otel_budget._adapters.http.layers import SENDING, UpperLayer, upper_layer
 from otel_budget._calls import attempts, failures
 from otel_budget._calls.answer import Receiver
 from otel_budget._calls.call import Call, Phase, refuse_if_limited
@@ -66,10 +66,8 @@ def _is_bedrock(client: Any) -> bool:
     return bool(client.meta.service_model.service_name.startswith("bedrock"))
 
 
-class _Operation:
+class _Operation(UpperLayer):
     """One call of a botocore client. It is counted here and not at HTTP, since botocore signs each request."""
-
-    call: Call
 
     def __init__(self, client: Any, name: str, params: Json, send: Any, is_async: bool) -> None:
         self.client, self.name, self._params, self._send, self._is_async = client, name, params, send, is_async
@@ -119,14 +117,8 @@ class _Operation:
                     answer.api.read_headers(metadata.get("HTTPHeaders", {}), answer.reply)
         return response
 
-    def has_admitted(self, native: object) -> bool:
-        return False
-
     def is_sending(self, request: HttpRequest) -> bool:
         return request.origin.rpartition("//")[2] in self.client.meta.endpoint_url or "bedrock" in request.origin
-
-    async def send_below(self, request: HttpRequest) -> Any:
-        return await request.deliver(await request.send(None))
 
     async def before_retry(self, error: BaseException | None, request: Json, operation: Any) -> None:
         """botocore tries again after a read timeout, by default, while the model goes on and is billed."""
