@@ -7,6 +7,7 @@ import json
 import zlib
 
 import aiohttp
+import boto3
 import brotli
 import httpx
 import httpx2
@@ -68,6 +69,25 @@ async def test_other_traffic_goes_through_byte_for_byte_under_a_spent_limit(call
     otel_budget.uninstrument()
     await post(caller, path, content)
     assert caller.server.received[0] == caller.server.received[1]
+
+
+def test_an_s3_object_may_be_named_like_a_model_api(provider, telemetry):
+    keys = {"aws_access_key_id": "dummy", "aws_secret_access_key": "dummy"}
+    s3 = boto3.client("s3", "us-east-1", endpoint_url=provider.url, **keys)
+    provider.script.append(Canned(b"<Result><UploadId>7</UploadId></Result>"))
+    provider.script.append(Canned([b"first", 30], headers={"Content-Type": "application/octet-stream"}))
+    with budget(max_cost=0):
+        assert s3.create_multipart_upload(Bucket="data", Key="2026/embeddings")["UploadId"] == "7"
+        with s3.get_object(Bucket="data", Key="batches/1.bin")["Body"] as body:  # long before all of it has come
+            assert body.read(5) == b"first"
+    assert not telemetry.calls
+
+
+@pytest.mark.parametrize("host", ["bedrock-logs.s3.eu-west-1.amazonaws.com", "aiplatform-data.storage.googleapis.com"])
+def test_a_bucket_may_be_named_after_a_provider(host):
+    client = httpx2.Client(transport=httpx2.MockTransport(lambda _: httpx2.Response(204)))
+    with budget(max_cost=0):
+        assert client.post(f"https://{host}/embeddings?uploads").status_code == 204
 
 
 async def test_a_one_shot_body_of_other_traffic_arrives_whole(caller):

@@ -14,7 +14,7 @@ from otel_budget._formats.fields import Json, as_objects, as_text
 from otel_budget._formats.messages import MESSAGES
 from otel_budget._formats.routes import Route, find_route
 
-# By the SDK's name in `skip_sdks`: how its User-Agent begins, and the provider that it speaks to.
+# By the SDK's name in `skip_sdks`: how its User-Agent begins, and the provider, if it speaks to only one.
 _SDKS = {
     "openai": (r"(Async)?(Azure)?OpenAI/", "openai"),
     "anthropic": (r"(Async)?Anthropic\w*/", "anthropic"),
@@ -22,8 +22,8 @@ _SDKS = {
     "cerebras": (r"(Async)?Cerebras/", "cerebras"),
     "together": (r"(Async)?Together/", "together"),
     "google-genai": (r".*google-genai-sdk/", "gcp.gemini"),
-    "aiobotocore": (r".*aiobotocore", "aws.bedrock"),
-    "botocore": (r".*Botocore/", "aws.bedrock"),
+    "aiobotocore": (r".*aiobotocore", ""),
+    "botocore": (r".*Botocore/", ""),  # it also speaks to S3, where any path can be an object's name
     "mistralai": (r"mistral-client-python/", "mistral_ai"),
     "cohere": (r"cohere/", "cohere"),
     "ollama": (r"ollama-python/", "ollama"),
@@ -31,7 +31,10 @@ _SDKS = {
 }
 # The price catalog's name for each vendor whose SDK speaks to no one else.
 _SELLERS = {name: name for name in ("groq", "cerebras", "together", "cohere", "ollama")} | {"mistral_ai": "mistral"}
-_SERVES_OTHER_APIS = re.compile(r"azure-api\.net|(?<!router\.)huggingface\.co|cognitiveservices\.azure")
+_SERVES_OTHER_APIS = re.compile(
+    r"azure-api\.net|(?<!router\.)huggingface\.co|cognitiveservices\.azure"
+    r"|\.s3[.-]|\.storage\.googleapis"  # a bucket's name may have a provider's in it
+)
 _DEPLOYMENT = re.compile(r"/deployments/([^/]+)$")
 _INPUT_FIELDS = frozenset(
     (
