@@ -4,6 +4,7 @@ import asyncio
 import gzip
 import io
 import json
+import threading
 import zlib
 
 import aiohttp
@@ -117,6 +118,33 @@ async def test_a_body_that_cannot_be_edited_goes_as_written_or_is_refused(caller
         await send()
     assert [raw for _, raw in caller.server.received] == [content]
     assert run.usage == Usage(1000, 550, CALL_COST, 1)
+
+
+def test_an_upload_with_no_end_in_sight_is_sent_as_it_is_made(provider):
+    connected = threading.Event()
+    provider.verify_request = lambda *_: connected.set() or True
+    provider.script.append(Canned(b"reply"))
+
+    def lines():
+        yield b'{"reading": 1}\n'
+        assert connected.wait(5)
+
+    with budget(max_turns=0):
+        requests.post(provider.url + "/v1/messages", lines(), headers={"Content-Type": "application/x-ndjson"})
+
+
+def test_only_the_start_of_another_file_is_looked_at(provider):
+    class Film(io.BytesIO):
+        bytes_read = 0
+
+        def read(self, size=-1):
+            self.bytes_read += len(piece := super().read(size))
+            return piece
+
+    provider.script.append(Canned(b"reply"))
+    with budget(max_turns=0):
+        requests.post(provider.url + "/videos", film := Film(bytes(1_000_000)))
+    assert len(provider.received[0][1]) == 1_000_000 and film.bytes_read < 1_100_000
 
 
 def test_a_file_as_the_body_is_counted_and_not_edited(provider):
@@ -375,6 +403,12 @@ class TestOurOwnFaults:
         with budget(max_turns=3), pytest.raises(ErrorAgent, match="ZeroDivisionError"):
             app.chat()
         assert not provider.requests and not open_holds()
+
+    def test_under_a_limit_a_fault_in_reading_a_providers_request_refuses_it(self, monkeypatch):
+        monkeypatch.setattr(exchange, "parse_json", self.fail)
+        client = httpx2.Client(transport=httpx2.MockTransport(lambda _: httpx2.Response(200, json={})))
+        with budget(max_turns=3), pytest.raises(ErrorAgent, match="ZeroDivisionError"):
+            client.post("https://api.openai.com" + PATH, json=BODY)
 
     def test_with_no_limit_the_call_goes_and_is_counted(self, app, monkeypatch, caplog):
         monkeypatch.setattr(admission.Admission, "_demand", self.fail)

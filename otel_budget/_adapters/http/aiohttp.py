@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import sys
 from collections.abc import AsyncIterator, Mapping
+from contextlib import suppress
 from functools import cache, partial
 from typing import Any
 
@@ -76,8 +77,9 @@ class AiohttpRequest(HttpRequest):
     def content_at_hand(self) -> bytes | None:
         if self._content is None:
             document = self._options.get("json")
-            data = self._options.get("data") if document is None else self._session.json_serialize(document)
-            self._content = _content_of(data)
+            with suppress(TypeError, ValueError):  # what is not JSON is for aiohttp to report
+                data = self._options.get("data") if document is None else self._session.json_serialize(document)
+                self._content = _content_of(data)
         return self._content
 
     def form_at_hand(self) -> Form | None:

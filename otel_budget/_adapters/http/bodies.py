@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import json
+import re
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,6 +15,9 @@ from otel_budget._formats.fields import Json, merged
 
 _MOST_BUFFERED = 256 * 2**20  # above what any provider accepts
 _JSON_OR_FORM = b"{", b"\xef\xbb\xbf", b"--", b"\x1f\x8b"  # the last begins gzip
+_OTHER_CONTENT = re.compile(
+    r"(audio|video|image)/|application/(x-)?(ndjson|jsonl|json-seq|gzip|tar|zip|pdf|grpc)", re.I
+)
 _FILE_PIECE = 2**16
 
 
@@ -30,17 +34,25 @@ def form_of(texts: Iterable[tuple[str, Any]], files: Iterable[Any]) -> Form:
     return Form(fields if file is None else fields | {"file": True}, file)
 
 
-def parse_form(content: bytes, content_type: str) -> Form:
-    import email.policy
+def is_other_content(content_type: str) -> bool:
+    """No model API takes such a body. It may be huge or have no end, so we do not read it."""
+    return _OTHER_CONTENT.match(content_type) is not None
 
-    head = b"Content-Type: %s\r\n\r\n" % content_type.encode()
-    parts: list[Any] = list(email.message_from_bytes(head + content, policy=email.policy.HTTP).iter_parts())
-    texts = [
-        (part.get_param("name", header="content-disposition"), part.get_payload(decode=True).decode(errors="replace"))
-        for part in parts
-        if part.get_filename() is None
-    ]
-    return form_of(texts, (part.get_payload(decode=True) for part in parts if part.get_filename() is not None))
+
+def parse_form(content: bytes, content_type: str) -> Form:
+    """The `email` package gets only the headers, since it takes a second for every 20 MB of a file."""
+    import email
+
+    boundary = email.message_from_string(f"Content-Type: {content_type}").get_boundary()
+    texts, files = [], []
+    for part in (b"\r\n" + content).split(b"\r\n--" + boundary.encode())[1:-1] if boundary else ():
+        head, _, value = part.partition(b"\r\n\r\n")
+        headers: Any = email.message_from_bytes(head.lstrip())
+        if headers.get_filename() is None:
+            texts.append((headers.get_param("name", header="content-disposition"), value.decode(errors="replace")))
+        else:
+            files.append(value)
+    return form_of(texts, files)
 
 
 def decompress(content: bytes, encoding: str) -> bytes:
@@ -110,7 +122,7 @@ class Replay:
             yield chunk
 
 
-def _may_be_json_or_form(content: bytearray) -> bool:
+def _may_be_json_or_form(content: bytes | bytearray) -> bool:
     start = bytes(content[:64].lstrip()[:3])
     return any(start.startswith(mark) or mark.startswith(start) for mark in _JSON_OR_FORM)
 
@@ -123,13 +135,14 @@ def as_bytes(body: Any) -> bytes | None:
 
 
 def peek_file(body: Any) -> bytes | None:
-    """The rest of a file that can be rewound, which is left where it was."""
+    """The rest of a file that can be rewound, or only its start if that is no model request's. It is not used up."""
     if not (isinstance(body, io.IOBase) and body.seekable()):
         return None
     file: Any = body
     position = body.tell()
     try:
-        return as_bytes(file.read(_MOST_BUFFERED))
+        start = as_bytes(file.read(_FILE_PIECE)) or b""
+        return start + (as_bytes(file.read(_MOST_BUFFERED)) or b"") if _may_be_json_or_form(start) else start
     finally:
         body.seek(position)
 

@@ -8,14 +8,8 @@ from urllib.parse import quote
 from otel_budget._adapters.http import bodies, replies, results, signatures
 from otel_budget._adapters.http.client import Edited, HttpRequest
 from otel_budget._adapters.http.layers import SENDING, UpperLayer, upper_layer
-from otel_budget._adapters.http.recognition import (
-    Target,
-    left_to_proxy,
-    looks_like_model_request,
-    sdk_behind,
-    target_of,
-)
-from otel_budget._adapters.http.sdk_call import Hint, Refusal, SdkCall, announced, current_sdk_call, inside_sdk
+from otel_budget._adapters.http.recognition import Target, looks_like_model_request, recognise, target_of
+from otel_budget._adapters.http.sdk_call import Hint, Refusal, SdkCall, current_sdk_call, inside_sdk
 from otel_budget._calls import attempts, own_endpoint
 from otel_budget._calls.answer import Answer, Receiver
 from otel_budget._calls.call import Call, Phase, never, refuse_if_limited
@@ -23,7 +17,6 @@ from otel_budget._calls.deferred.batch_size import BatchSizing
 from otel_budget._calls.deferred.jobs import Job
 from otel_budget._calls.scope import here, watching
 from otel_budget._calls.sizing import Sizing
-from otel_budget._calls.state import state
 from otel_budget._calls.uncounted import LIVE_APIS, refuse_uncounted
 from otel_budget._errors import ErrorAgent
 from otel_budget._formats.api import Api
@@ -59,16 +52,19 @@ async def intercept(request: HttpRequest) -> Any:
     try:
         is_below = upper is not None and upper.is_sending(request)
         if not is_below and watching():
-            hint, target = _recognise(request, sdk)
+            hint, target = recognise(request, sdk)
             if target is not None and not isinstance(target.route.kind, Free):
                 exchange = Exchange(request, target, hint, sdk)
                 if not exchange.is_parsed:
                     await exchange.read_body()
                 if not target.is_model_host and not looks_like_model_request(target, exchange.body):
                     exchange = None
-    except Exception as fault:  # nothing yet says that this is a model request
-        report_fault("telling what a request is", fault)
-        is_below, target, exchange = False, None, None
+    except Exception as fault:
+        if exchange is not None and target is not None and target.is_model_host:
+            exchange.fault = fault
+        else:  # nothing yet says that this is a model request
+            report_fault("telling what a request is", fault)
+            is_below, target, exchange = False, None, None
     if upper is not None and is_below:
         return await upper.send_below(request)
     answer = None
@@ -86,22 +82,10 @@ async def intercept(request: HttpRequest) -> Any:
     return await request.deliver(response) if request.has_put_off else response
 
 
-def _recognise(request: HttpRequest, sdk: SdkCall | None) -> tuple[Hint | None, Target | None]:
-    path = request.target.partition("?")[0]
-    if request.origin in left_to_proxy:
-        return None, None
-    hint = request.hint if sdk is None else sdk.hint
-    if hint is None:
-        name, hint = sdk_behind(request.header("user-agent"))
-        if name in state.settings.skip_sdks and not state.guards:
-            return None, None
-        hint = announced.get(request.origin + path, hint) if announced else hint
-    return hint, target_of(request.method, request.origin, path, hint)
-
-
 class Exchange(UpperLayer):
     """One model request over HTTP. It makes the call, applies our edits to each attempt, and has the reply read."""
 
+    fault: Exception | None = None  # ours, in reading the body
     _edited: Edited | None = None  # the latest attempt, if it differs from the caller's request
     _handed_down: Edited | None = None  # the same, when it was given to the client
     _signer: Any = None
@@ -205,6 +189,8 @@ class Exchange(UpperLayer):
 
     async def read_body(self) -> None:
         request = self._request
+        if not self._target.is_model_host and bodies.is_other_content(request.header("content-type")):
+            return
         body = await request.read_body()
         if isinstance(body, bytes):
             encoding = request.header("content-encoding")
@@ -262,6 +248,8 @@ class Exchange(UpperLayer):
         return call
 
     def _size(self) -> Sizing:
+        if self.fault is not None:
+            raise self.fault
         target, body = self._target, self.body
         route, endpoint = target.route, target.endpoint
         api = route.api(body)

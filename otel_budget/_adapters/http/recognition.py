@@ -6,7 +6,9 @@ import re
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from otel_budget._adapters.http.sdk_call import Hint
+from otel_budget._adapters.http.client import HttpRequest
+from otel_budget._adapters.http.sdk_call import Hint, SdkCall, announced
+from otel_budget._calls.state import state
 from otel_budget._formats.batches import BATCHES
 from otel_budget._formats.chat import CHAT
 from otel_budget._formats.endpoint import Endpoint, endpoint_at
@@ -55,6 +57,20 @@ class Target:
     endpoint: Endpoint
     is_model_host: bool  # the host or the SDK is known, so the path is proof enough
     deployment: str = ""  # on Azure
+
+
+def recognise(request: HttpRequest, sdk: SdkCall | None) -> tuple[Hint | None, Target | None]:
+    """What is known of the request's sender, and its target if the path is that of a model API."""
+    path = request.target.partition("?")[0]
+    if request.origin in left_to_proxy:
+        return None, None
+    hint = request.hint if sdk is None else sdk.hint
+    if hint is None:
+        name, hint = sdk_behind(request.header("user-agent"))
+        if name in state.settings.skip_sdks and not state.guards:
+            return None, None
+        hint = announced.get(request.origin + path, hint) if announced else hint
+    return hint, target_of(request.method, request.origin, path, hint)
 
 
 @lru_cache(maxsize=256)
