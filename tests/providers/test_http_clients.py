@@ -4,6 +4,7 @@ import asyncio
 import gzip
 import io
 import json
+import pickle
 import threading
 import zlib
 
@@ -203,6 +204,32 @@ async def test_each_chunk_is_passed_on_as_it_comes(caller):
     assert caller.sdk.chunk_text(await anext(each(caller.sdk.chunks(stream)))) == "x" * 600
     await settled(caller.sdk.close(stream))
     assert not open_holds()
+
+
+async def test_a_reply_that_breaks_off_fails_where_and_how_it_would_without_us(caller):
+    async def failure():
+        caller.server.script.append(Canned(b'{"id":', headers={"Content-Length": "100"}))
+        url, content = caller.server.url + PATH, json.dumps(BODY).encode()
+        response = await settled(caller.sdk.post(caller.client, url, content, stream=True))
+        with pytest.raises(Exception) as caught:
+            await settled(caller.sdk.content(response))
+        return caught.type
+
+    with budget(max_cost=1) as run:
+        ours = await failure()
+    assert run.usage.total_cost_usd > 0 and not open_holds()
+    assert caller.telemetry.calls[0].attributes["error.type"]
+    otel_budget.uninstrument()
+    assert ours is await failure()
+
+
+def test_a_streamed_httpx_response_can_be_timed_and_pickled(provider):
+    for hooks in ([], [httpx.Response.read]):
+        with budget():
+            response = httpx.Client(event_hooks={"response": hooks}).post(
+                provider.url + PATH, json=BODY | {"stream": True}
+            )
+        assert response.elapsed and pickle.loads(pickle.dumps(response)).text == response.text
 
 
 def test_requests_keeps_its_cookies(provider):

@@ -123,6 +123,11 @@ class AiohttpRequest(HttpRequest):
     async def read(self, response: Any) -> tuple[Any, bytes]:
         try:
             raw = await response.content.read()
+        except (TimeoutError, sys.modules["aiohttp"].ClientError) as error:
+            response.close()
+            response.content.set_exception(error)
+            self.body_error = error
+            return response, b""
         except BaseException:
             response.close()
             raise

@@ -147,6 +147,17 @@ def peek_file(body: Any) -> bytes | None:
         body.seek(position)
 
 
+def failing(error: Exception) -> Iterator[bytes]:
+    """A body that raises this error when it is read."""
+    raise error
+    yield
+
+
+async def failing_async(error: Exception) -> AsyncIterator[bytes]:
+    raise error
+    yield
+
+
 class ChunkFile(io.RawIOBase):
     """A stream's chunks as a file, for the clients that read one."""
 

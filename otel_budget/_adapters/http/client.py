@@ -36,6 +36,7 @@ class HttpRequest:
     earlier_error: BaseException | None = None  # why the library is sending it again
     wants_stream = False  # the response's body must not be read before `watch` has had it
     has_put_off = False  # something is left for `deliver` to do
+    body_error: Exception | None = None  # why `read` got no body
 
     def header(self, name: str) -> str:
         """The value, or an empty string. `name` is in lower case."""
@@ -75,7 +76,10 @@ class HttpRequest:
         return None
 
     async def read(self, response: Any) -> tuple[Any, bytes]:
-        """A response that the caller can read as if we had not, and its body, decompressed."""
+        """A response that the caller can read as if we had not, and its body, decompressed.
+
+        If the body breaks off, this sets `body_error`, which the caller meets when it reads the response.
+        """
         raise NotImplementedError
 
     async def watch(self, response: Any, reader: StreamReader) -> Any:

@@ -5,11 +5,12 @@ from __future__ import annotations
 import sys
 import weakref
 from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import suppress
 from functools import cache, lru_cache, partial
 from operator import attrgetter
 from typing import Any
 
-from otel_budget._adapters.http.bodies import Form, Replay, form_of
+from otel_budget._adapters.http.bodies import Form, Replay, failing, failing_async, form_of
 from otel_budget._adapters.http.client import Edited, HttpRequest
 from otel_budget._adapters.http.exchange import intercept, may_matter
 from otel_budget._adapters.http.layers import SENDING
@@ -132,8 +133,9 @@ class HttpxRequest(HttpRequest):
         try:
             raw = b"".join([chunk async for chunk in stream] if self.is_async else stream)
         except self._httpx.RequestError as error:
-            error.request = self.native
-            raise
+            self.body_error, chunks = error, (partial(failing, error), partial(failing_async, error))
+            response.stream = _stream_type(self._httpx)(stream, *chunks, closes=False)
+            return response, b""
         finally:
             await stream.aclose() if self.is_async else stream.close()
         whole = self._httpx.ByteStream(raw)
@@ -170,7 +172,7 @@ class HttpxRequest(HttpRequest):
 
     def _reopened(self, response: Any) -> Any:
         headers = [pair for pair in response.headers.multi_items() if pair[0] not in _FRAMING_HEADERS]
-        return self._httpx.Response(
+        reopened = self._httpx.Response(
             response.status_code,
             headers=headers,
             stream=self._httpx.ByteStream(response.content),
@@ -179,11 +181,15 @@ class HttpxRequest(HttpRequest):
             history=response.history,
             default_encoding=response.default_encoding,
         )
+        with suppress(RuntimeError):  # a mock's has none
+            reopened.elapsed = response.elapsed
+        return reopened
 
 
 def _iter_bytes(reference: weakref.ref[Any], name: str, iterate: Any, chunk_size: int | None = None) -> Any:
     """It refers to the response weakly, so that one which is dropped is freed, and its call ended, at once."""
     response: Any = reference()
+    vars(response).pop(name, None)  # which could not be pickled
     if chunk_size is not None or response.is_closed or response.is_stream_consumed:
         return getattr(type(response), name)(response, chunk_size)
     return iterate(response)

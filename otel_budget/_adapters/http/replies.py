@@ -35,6 +35,9 @@ async def receive(request: HttpRequest, response: Any, receiver: Receiver, strea
         except (AttributeError, TypeError) as fault:  # a response of a kind that we do not know is charged an estimate
             report_fault("reading a reply", fault)
             return response
+    if request.body_error is not None:
+        receiver.finish(request.body_error)
+        return response
     answer.read(content)
     if reads_headers:
         with guard("reading a reply's headers"):

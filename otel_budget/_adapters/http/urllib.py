@@ -10,7 +10,7 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
-from otel_budget._adapters.http.bodies import ChunkFile, Form, Replay, as_bytes, decompress, peek_file
+from otel_budget._adapters.http.bodies import ChunkFile, Form, Replay, as_bytes, decompress, failing, peek_file
 from otel_budget._adapters.http.client import Edited, HttpRequest
 from otel_budget._adapters.http.exchange import intercept, may_matter
 from otel_budget._calls.streams.compressed import reader_of_raw
@@ -65,8 +65,12 @@ class UrllibRequest(HttpRequest):
         return self._send(request)
 
     async def read(self, response: Any) -> tuple[Any, bytes]:
-        with response:
-            raw = response.read()
+        try:
+            with response:
+                raw = response.read()
+        except (OSError, sys.modules["http.client"].HTTPException) as error:
+            self.body_error = error
+            return _like(response, io.BufferedReader(ChunkFile(failing(error))), None), b""
         content = decompress(raw, response.headers.get("content-encoding", ""))
         return _like(response, io.BufferedReader(ChunkFile([raw])), len(raw)), content
 

@@ -9,7 +9,7 @@ from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any
 
-from otel_budget._adapters.http.bodies import ChunkFile, Form, Replay, as_bytes, decompress, peek_file
+from otel_budget._adapters.http.bodies import ChunkFile, Form, Replay, as_bytes, decompress, failing, peek_file
 from otel_budget._adapters.http.client import Edited, HttpRequest
 from otel_budget._adapters.http.exchange import intercept, may_matter
 from otel_budget._calls.streams.compressed import GzipReader
@@ -87,8 +87,13 @@ class Urllib3Request(HttpRequest):
         if self._options.get("preload_content", True) and not self.wants_stream:
             content = response.data or b""
             return response, content if self._options.get("decode_content", True) else decompress(content, encoding)
-        raw = response.read(decode_content=False)
-        _close(response)
+        try:
+            raw = response.read(decode_content=False)
+        except sys.modules["urllib3"].exceptions.HTTPError as error:
+            self.body_error = error
+            return self._like(response, io.BufferedReader(ChunkFile(failing(error)))), b""
+        finally:
+            _close(response)
         return self._like(response, io.BytesIO(raw)), decompress(raw, encoding)
 
     async def watch(self, response: Any, reader: StreamReader) -> Any:
@@ -113,7 +118,7 @@ class Urllib3Request(HttpRequest):
 
     def _like(self, response: Any, body: Any) -> Any:
         """A new response, with that body."""
-        return _response_type(sys.modules["urllib3"].HTTPResponse)(
+        new = _response_type(sys.modules["urllib3"].HTTPResponse)(
             body,
             sys.modules["urllib3"].response.HTTPHeaderDict(response.headers),
             response.status,
@@ -127,6 +132,8 @@ class Urllib3Request(HttpRequest):
             request_method=self.method,
             request_url=self._options["url"],
         )
+        new.version_string = getattr(response, "version_string", "")  # older releases do not take it as an argument
+        return new
 
 
 class _Chunks:
