@@ -468,3 +468,25 @@ async def test_a_call_that_is_cancelled_in_aiohttp_leaves_no_hold(provider):
                 await session.post(provider.url + PATH, json=BODY)
     assert run.usage.total_cost_usd >= provider.bill.usd > 0
     assert not open_holds()
+
+
+async def test_an_aiohttp_stream_goes_on_after_a_read_has_timed_out(provider):
+    answer = provider.answer
+    provider.answer = lambda *request: Canned([0.1, *answer(*request).body])
+    async with aiohttp.ClientSession() as session:
+        with budget(max_cost=1) as run:
+            response = await session.post(provider.url + PATH, json=BODY | {"stream": True})
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(response.content.readline(), 0.001)
+            assert (await response.read()).endswith(b"data: [DONE]\n\n")
+    assert run.usage == Usage(1000, 550, CALL_COST, 1)
+
+
+async def test_an_aiohttp_stream_that_is_cancelled_leaves_no_hold(provider):
+    provider.script.append(Canned([30]))
+    async with aiohttp.ClientSession() as session:
+        with budget(max_cost=1) as run:
+            response = await session.post(provider.url + PATH, json=BODY | {"stream": True})
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(response.read(), 0.01)
+    assert run.usage.total_cost_usd > 0 and not open_holds()

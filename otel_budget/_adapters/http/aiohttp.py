@@ -138,6 +138,7 @@ class AiohttpRequest(HttpRequest):
 
     async def watch(self, response: Any, reader: StreamReader) -> Any:
         body = StreamBody(reader_of_raw(reader, self._encoding_of(response)), response.content.iter_any(), True)
+        body.survives_cancel = True
         response.content = _reader_type()(response.content, body)
         return response
 
@@ -218,7 +219,14 @@ def _reader_type() -> Any:
             self._chunks: AsyncIterator[bytes] | None = None if body is None else aiter(body)
 
         async def _wait(self, _name: str) -> None:
-            chunk = None if self._chunks is None else await anext(self._chunks, None)
+            try:
+                chunk = None if self._chunks is None else await anext(self._chunks, None)
+            except asyncio.CancelledError:  # a caller may wait for a line with a timeout, and then wait again
+                self._chunks = self._body and aiter(self._body)
+                raise
+            except Exception as error:  # or else the next read would take it for the end
+                super().set_exception(error)
+                raise
             self.feed_eof() if chunk is None else self.feed_data(chunk)
 
         def set_exception(self, *args: Any) -> None:

@@ -30,6 +30,7 @@ class StreamBody:
     _reading = False  # the owner is waiting for the next item
     _buffer: Any = None  # a queue of what has been read ahead, once that has begun
     _position = -1
+    survives_cancel = False  # the source can be read again after a cancelled read, so that does not end the call
     _reads_rest = _is_being_drained = False  # if its owner drops it
 
     def __init__(self, reader: StreamReader, source: Any, is_async: bool, release: Callable[[], Any] | None = None):
@@ -109,6 +110,9 @@ class StreamBody:
         except GeneratorExit:
             raise
         except BaseException as error:
+            if self.survives_cancel and for_owner and isinstance(error, asyncio.CancelledError):
+                self._reading = False
+                raise
             for piece in self._after_failure(error):
                 yield piece
             raise
