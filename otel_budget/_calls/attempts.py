@@ -12,7 +12,11 @@ from otel_budget._calls.call import ACTIVE, Call, Phase
 from otel_budget._calls.failures import Rejection
 from otel_budget._errors import ErrorAgent
 from otel_budget._formats.fields import Json
+from otel_budget._telemetry import names
 from otel_budget._util.context import reset
+from otel_budget._util.faults import guard
+
+_REDIRECTS = 307, 308  # the client sends the same request elsewhere
 
 
 class Sender(Protocol):
@@ -70,6 +74,8 @@ async def send(call: Call, sender: Sender, receiver: Receiver) -> Any:
             call.answer.reply.error = str(status)
             if call.phase is not Phase.LOST:  # as it is if a transport has made this response from a timeout
                 call.phase = Phase.FAILED
+                if status in _REDIRECTS:
+                    _give_turn_back(call)
             if not edits or not failures.is_rejection(status):
                 return response
             response, text = await sender.read_error(response)
@@ -96,6 +102,13 @@ async def send_once(call: Call, sender: Sender) -> Any:
         call.answer.stop.response = response
         raise call.answer.stop
     return response
+
+
+def _give_turn_back(call: Call) -> None:
+    """The request that follows a redirect takes the turn."""
+    call.admission.give_back()
+    with guard("recording a redirect"):
+        call.span.span.set_attribute(names.IS_TURN, False)
 
 
 async def _is_worth_repeating(call: Call, rejection: Rejection) -> bool:

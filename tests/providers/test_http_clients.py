@@ -7,6 +7,7 @@ import json
 import pickle
 import threading
 import zlib
+from functools import partial
 
 import aiohttp
 import boto3
@@ -230,6 +231,15 @@ def test_a_streamed_httpx_response_can_be_timed_and_pickled(provider):
                 provider.url + PATH, json=BODY | {"stream": True}
             )
         assert response.elapsed and pickle.loads(pickle.dumps(response)).text == response.text
+
+
+@pytest.mark.parametrize("library", ["requests", "urllib3", "httpx"])
+def test_a_redirect_takes_no_turn(provider, library):
+    post = {"requests": requests.post, "urllib3": partial(urllib3.request, "POST")}.get(library)
+    provider.script.append(Canned(b"", 307, {"Location": provider.url + "/eu" + PATH}))
+    with budget(max_turns=1) as run:
+        (post or partial(httpx.post, follow_redirects=True))(provider.url + PATH, json=BODY)
+    assert run.usage == Usage(1000, 550, CALL_COST, 1)
 
 
 def test_requests_keeps_its_cookies(provider):
