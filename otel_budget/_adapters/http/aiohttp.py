@@ -222,7 +222,7 @@ def _reader_type() -> Any:
             try:
                 chunk = None if self._chunks is None else await anext(self._chunks, None)
             except asyncio.CancelledError:  # a caller may wait for a line with a timeout, and then wait again
-                self._chunks = self._body and aiter(self._body)
+                self._chunks = None if self._body is None else aiter(self._body)
                 raise
             except Exception as error:  # or else the next read would take it for the end
                 super().set_exception(error)

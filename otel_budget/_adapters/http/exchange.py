@@ -149,6 +149,7 @@ class Exchange(UpperLayer):
 
     async def read_error(self, response: Any) -> tuple[Any, str]:
         response, content = await self._request.read(response)
+        self._request.body_error = None  # it says nothing of the next attempt
         return response, content[:10_000].decode(errors="replace")
 
     def has_admitted(self, native: object) -> bool:
