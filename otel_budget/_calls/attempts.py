@@ -52,9 +52,8 @@ async def send(call: Call, sender: Sender, receiver: Receiver) -> Any:
                 status = sender.status(response)
             except BaseException as error:
                 call.phase = Phase.LOST if call.phase is Phase.LOST or failures.may_be_billed(error) else Phase.FAILED
-                if (rejection := failures.rejection_in(error)) is None or not await _is_worth_repeating(
-                    call, rejection
-                ):
+                rejection = failures.rejection_in(error, call.edits.error_body)
+                if rejection is None or not await _is_worth_repeating(call, rejection):
                     raise
                 edits = await call.admit()
                 continue

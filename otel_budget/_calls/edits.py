@@ -15,6 +15,7 @@ class Edits:
 
     asks_for_usage = False
     was_rejected = False
+    error_body = ""  # of the latest rejection, where the client's exception for it may not have that
     _maximum_fields: Json = NOTHING
     _smaller_tries = 0
     _withdrew_usage = _tried_other_field = _ceiling_is_general = False

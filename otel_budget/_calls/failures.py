@@ -92,14 +92,14 @@ def is_rejection(status: object) -> bool:
     return status in _INVALID_REQUEST
 
 
-def rejection_in(error: BaseException) -> Rejection | None:
+def rejection_in(error: BaseException, body: str) -> Rejection | None:
     """For a client that raises an error in place of returning the response."""
     response: Any = getattr(error, "response", None)
     if type(response) is dict:  # botocore
         status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
     else:
         status = getattr(response, "status_code", None)
-    return Rejection(status, str(error)) if is_rejection(status) else None
+    return Rejection(status, body or str(error)) if is_rejection(status) else None
 
 
 def _raised_in(error: BaseException, functions: tuple[str, ...]) -> bool:

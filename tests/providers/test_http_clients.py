@@ -391,6 +391,13 @@ class TestLayers:
         assert CALL_COST < provider.bill.usd <= limit
         assert run.usage.total_cost_usd == pytest.approx(provider.bill.usd)
 
+    def test_a_rejected_edit_is_taken_back_though_an_event_hook_raises_for_the_status(self, provider):
+        provider.max_output = 1000
+        client = httpx2.Client(event_hooks={"response": [httpx2.Response.raise_for_status]})
+        with budget(max_cost=0.1) as run:
+            client.post(provider.url + PATH, json={"model": "gpt-4o", "messages": MESSAGES})
+        assert run.usage == Usage(1000, 550, CALL_COST, 1)
+
     def test_a_reply_that_an_event_hook_throws_away_is_charged(self, provider):
         def refuse(_response):
             raise LookupError

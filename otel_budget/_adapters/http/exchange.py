@@ -10,7 +10,7 @@ from otel_budget._adapters.http.client import Edited, HttpRequest
 from otel_budget._adapters.http.layers import SENDING, UpperLayer, upper_layer
 from otel_budget._adapters.http.recognition import Target, looks_like_model_request, recognise, target_of
 from otel_budget._adapters.http.sdk_call import Hint, Refusal, SdkCall, current_sdk_call, inside_sdk
-from otel_budget._calls import attempts, own_endpoint
+from otel_budget._calls import attempts, failures, own_endpoint
 from otel_budget._calls.answer import Answer, Receiver
 from otel_budget._calls.call import Call, Phase, never, refuse_if_limited
 from otel_budget._calls.deferred.batch_size import BatchSizing
@@ -155,6 +155,13 @@ class Exchange(UpperLayer):
     def has_admitted(self, native: object) -> bool:
         is_current = self.call.phase is Phase.SENT and self._edited is self._handed_down
         return native is self._request.sent and is_current and self._attempt is None
+
+    async def send_admitted(self, send: Any, native: object) -> Any:
+        request = self._request
+        response = await self.send_attempt(send, native, request.is_async, request.status)
+        if self._edited is not None and failures.is_rejection(request.status(response)):
+            response, self.call.edits.error_body = await self.read_error(response)  # before an event hook raises
+        return response
 
     def is_sending(self, request: HttpRequest) -> bool:
         if self.has_parallel_attempt():

@@ -7,7 +7,6 @@ import weakref
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import suppress
 from functools import cache, lru_cache, partial
-from operator import attrgetter
 from typing import Any
 
 from otel_budget._adapters.http.bodies import Form, Replay, failing, failing_async, form_of
@@ -21,7 +20,6 @@ from otel_budget._util.patch import Args, patch
 from otel_budget._util.sync import run_sync
 
 _FRAMING_HEADERS = "content-encoding", "content-length"
-_STATUS = attrgetter("status_code")
 
 
 def install(module_name: str) -> None:
@@ -48,14 +46,14 @@ def _hook(
 def _transport_hook(httpx: Any, wrapped: Any, transport: Any, args: Args, kwargs: dict[str, Any]) -> Any:
     """Nearly always this is the first attempt of a call that `send` has just admitted, and only its outcome matters."""
     if args and (upper := SENDING.get()) is not None and upper.has_admitted(args[0]):
-        return run_sync(upper.send_attempt(wrapped, args[0], False, _STATUS))
+        return run_sync(upper.send_admitted(wrapped, args[0]))
     return _hook(httpx, False, True, wrapped, transport, args, kwargs)
 
 
 async def _transport_hook_async(httpx: Any, wrapped: Any, transport: Any, args: Args, kwargs: dict[str, Any]) -> Any:
     """It decides only when it is awaited, since a caller may make several coroutines and run them together."""
     if args and (upper := SENDING.get()) is not None and upper.has_admitted(args[0]):
-        return await upper.send_attempt(wrapped, args[0], True, _STATUS)
+        return await upper.send_admitted(wrapped, args[0])
     return await _hook(httpx, True, True, wrapped, transport, args, kwargs)
 
 

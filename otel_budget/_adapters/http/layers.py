@@ -25,6 +25,10 @@ class UpperLayer:
         """Whether this object of the HTTP client's is the attempt that now holds, so that it can go as it is."""
         return False
 
+    async def send_admitted(self, send: Any, native: object) -> Any:
+        """Return `send(native)`, for a request that `has_admitted` has recognised."""
+        raise NotImplementedError
+
     def is_sending(self, request: HttpRequest) -> bool:
         """Whether this is our request on its way down, and not another one made from a transport or a callback."""
         raise NotImplementedError
