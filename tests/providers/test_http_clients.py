@@ -507,3 +507,18 @@ async def test_an_aiohttp_stream_that_is_cancelled_leaves_no_hold(provider):
             with pytest.raises(TimeoutError):
                 await asyncio.wait_for(response.read(), 0.01)
     assert run.usage.total_cost_usd > 0 and not open_holds()
+
+
+@pytest.mark.parametrize("shape", ["all in the base URL", "fragment", "file payload", "JSON payload"])
+async def test_aiohttp_is_counted_however_the_request_is_given(provider, shape):
+    url, options = {
+        "all in the base URL": ("", {"json": BODY}),
+        "fragment": (PATH + "#top", {"json": BODY}),
+        "file payload": (PATH, {"data": aiohttp.BytesIOPayload(io.BytesIO(json.dumps(BODY).encode()))}),
+        "JSON payload": (PATH, {"data": aiohttp.JsonPayload(BODY)}),
+    }[shape]
+    provider.script.append(chat_reply())
+    async with aiohttp.ClientSession(provider.url + PATH + "/") as session:
+        with budget(max_cost=1) as run:
+            await session.post(url, **options)
+    assert run.usage == Usage(1000, 550, CALL_COST, 1)

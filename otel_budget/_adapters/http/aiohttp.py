@@ -48,7 +48,10 @@ def _public_request(
 
 def _open(session: Any, send: Any, args: Args, kwargs: dict[str, Any]) -> AiohttpRequest | None:
     options = dict(zip(("method", "url"), args, strict=False)) | kwargs
-    if not may_matter(str(options.get("method")).upper(), str(options.get("url", ""))):
+    url = str(options.get("url", "")).partition("#")[0]
+    if "/" not in url:  # the end of the path may be in the session's base URL
+        url = f"{session._base_url or ''}{url}"
+    if not may_matter(str(options.get("method")).upper(), url):
         return None
     try:
         return AiohttpRequest(session, send, options)
@@ -99,7 +102,7 @@ class AiohttpRequest(HttpRequest):
         data: Any = self._options.get("data")
         self.can_be_rewritten = False
         if not hasattr(data, "__aiter__"):
-            return self.form_at_hand() or peek_file(data)
+            return self.form_at_hand() or peek_file(_inside_payload(data))
         replay = Replay(data.iter_any() if hasattr(data, "iter_any") else data)
         self._options["data"] = replay.chunks_async()
         return await replay.read()
@@ -186,9 +189,12 @@ async def _innermost(request: Any, handler: Any) -> Any:
 
 
 def _content_of(data: Any) -> bytes | None:
-    if isinstance(data, sys.modules["aiohttp"].BytesPayload):
-        return as_bytes(data._value)  # its public ways to the bytes are async, or decode them as text
-    return as_bytes(data)
+    return as_bytes(_inside_payload(data))
+
+
+def _inside_payload(data: Any) -> Any:
+    """A payload's public ways to its content are async, or decode it as text."""
+    return data._value if isinstance(data, sys.modules["aiohttp"].Payload) else data
 
 
 def _multidict(headers: Any) -> Any:
