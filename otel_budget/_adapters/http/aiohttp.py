@@ -62,7 +62,7 @@ def _open(session: Any, send: Any, args: Args, kwargs: dict[str, Any]) -> Aiohtt
 class AiohttpRequest(HttpRequest):
     """The arguments of a session's request."""
 
-    is_async = has_put_off = True
+    is_async = needs_delivery = True
     _content: bytes | None = None
 
     def __init__(self, session: Any, send: Any, options: dict[str, Any]) -> None:
@@ -97,8 +97,6 @@ class AiohttpRequest(HttpRequest):
         return form_of(texts, [value for _, value, is_file in fields if is_file])
 
     async def read_body(self) -> bytes | Form | None:
-        if (content := self.content_at_hand()) is not None:
-            return content
         data: Any = self._options.get("data")
         self.can_be_rewritten = False
         if not hasattr(data, "__aiter__"):

@@ -35,7 +35,7 @@ class HttpRequest:
     is_lower_layer = False  # a hook of the same library has already seen the request, if there is a call in flight
     earlier_error: BaseException | None = None  # why the library is sending it again
     wants_stream = False  # the response's body must not be read before `watch` has had it
-    has_put_off = False  # something is left for `deliver` to do
+    needs_delivery = False  # something is left for `deliver` to do
     body_error: Exception | None = None  # why `read` got no body
 
     def header(self, name: str) -> str:
@@ -55,8 +55,8 @@ class HttpRequest:
         return None
 
     async def read_body(self) -> bytes | Form | None:
-        """The body in any form. It can still be sent afterwards."""
-        raise NotImplementedError
+        """A body that `content_at_hand` does not give. It can still be sent afterwards."""
+        return None
 
     async def send(self, edited: Edited | None) -> Any:
         """Let the library send the request, and return its response."""
@@ -87,5 +87,5 @@ class HttpRequest:
         raise NotImplementedError
 
     async def deliver(self, response: Any) -> Any:
-        """Do what the caller had asked of the library, and the hook has put off."""
+        """Do what the caller had asked the library to do last, such as to read the body or raise for the status."""
         return response

@@ -79,7 +79,7 @@ async def intercept(request: HttpRequest) -> Any:
             answer.stop.response = answer.document
             raise answer.stop
         sdk.cut_answer = answer
-    return await request.deliver(response) if request.has_put_off else response
+    return await request.deliver(response) if request.needs_delivery else response
 
 
 class Exchange(UpperLayer):
@@ -197,9 +197,9 @@ class Exchange(UpperLayer):
 
     async def read_body(self) -> None:
         request = self._request
-        if not self._target.is_model_host and bodies.is_other_content(request.header("content-type")):
-            return
-        body = await request.read_body()
+        body: bytes | bodies.Form | None = request.content_at_hand()
+        if body is None and (self._target.is_model_host or not bodies.is_other_content(request.header("content-type"))):
+            body = await request.read_body()
         if isinstance(body, bytes):
             encoding = request.header("content-encoding")
             content = bodies.decompress(body, encoding)

@@ -92,8 +92,6 @@ class HttpxRequest(HttpRequest):
         return form_of(texts, [field.file for field in fields if hasattr(field, "file")])
 
     async def read_body(self) -> bytes | Form | None:
-        if (body := self.content_at_hand()) is not None:
-            return body
         if (form := self.form_at_hand()) is not None:
             return form
         stream = self.native.stream
@@ -114,7 +112,7 @@ class HttpxRequest(HttpRequest):
             request.read()
         self.sent = request
         if self.wants_stream and not self.is_lower_layer:
-            options, self.has_put_off = options | {"stream": True}, not options.get("stream")
+            options, self.needs_delivery = options | {"stream": True}, not options.get("stream")
         return await self._send(request, **options) if self.is_async else self._send(request, **options)
 
     def status(self, response: Any) -> int:
@@ -164,7 +162,7 @@ class HttpxRequest(HttpRequest):
         return response
 
     async def deliver(self, response: Any) -> Any:
-        if self.has_put_off:
+        if self.needs_delivery:
             await response.aread() if self.is_async else response.read()
         return response
 

@@ -48,8 +48,8 @@ class UrllibRequest(HttpRequest):
 
     async def read_body(self) -> bytes | Form | None:
         body = self.native.data
-        if body is None or (content := as_bytes(body)) is not None:
-            return body and content
+        if body is None:
+            return None
         self.can_be_rewritten = False
         if (content := peek_file(body)) is not None:
             return content

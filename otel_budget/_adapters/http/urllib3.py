@@ -36,7 +36,7 @@ def _urlopen(wrapped: Any, pool: Any, args: Args, kwargs: dict[str, Any]) -> Any
 class Urllib3Request(HttpRequest):
     """The arguments of `urlopen`, which calls itself for each retry."""
 
-    has_put_off = True
+    needs_delivery = True
 
     def __init__(self, pool: Any, send: Any, options: dict[str, Any]) -> None:
         self._send, self._options = send, options
@@ -60,8 +60,8 @@ class Urllib3Request(HttpRequest):
 
     async def read_body(self) -> bytes | Form | None:
         body = self._options.get("body")
-        if body is None or (content := as_bytes(body)) is not None:
-            return body and content
+        if body is None:
+            return None
         self.can_be_rewritten = False
         if (content := peek_file(body)) is not None:
             return content

@@ -8,7 +8,6 @@ from collections.abc import AsyncIterator, Iterable, Mapping
 from functools import partial
 from typing import Any
 
-from otel_budget._adapters.http.bodies import Form
 from otel_budget._adapters.http.client import Edited, HttpRequest
 from otel_budget._adapters.http.exchange import intercept, may_matter
 from otel_budget._calls.streams.body import StreamBody
@@ -56,9 +55,6 @@ class Lm15Request(HttpRequest):
 
     def content_at_hand(self) -> bytes | None:
         return bytes(self.native.body)
-
-    async def read_body(self) -> bytes | Form | None:
-        return self.content_at_hand()
 
     async def send(self, edited: Edited | None) -> Any:
         request = self.native
