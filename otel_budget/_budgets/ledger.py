@@ -33,7 +33,7 @@ class Entry:
     hold: Hold | None = None
     tight: Budget | None = None  # the budget that lowered the call's answer, if one did
     job: str | None = None  # the provider's id, for work that goes on after its request
-    is_published = True  # False if `on_charge` is told of it when a quota store is, in whichever process
+    is_published = True  # False for such work, which `on_charge` hears of from the process that sees its usage
 
     def __init__(self, budgets: tuple[Budget, ...]) -> None:
         self.budgets = budgets

@@ -11,6 +11,7 @@ from contextvars import ContextVar, copy_context
 from typing import Any
 
 from otel_budget._budgets.budget import Budget
+from otel_budget._budgets.quotas.active_quota import QuotaBudget
 from otel_budget._budgets.wait_queue import Waiter, WaitQueue
 from otel_budget._calls.scope import Scope
 from otel_budget._errors import ErrorAgent
@@ -55,7 +56,7 @@ class Approval:
     async def ask(self, budget: Budget, error: ErrorAgent) -> bool:
         """Returns True once the function has had its say, and False if it has already declined this very limit."""
         function = function_for(self._scope, budget)
-        key = (budget.name, budget.quota_key) if budget.kind == "quota" else budget.id
+        key = (budget.quota, budget.quota_key) if isinstance(budget, QuotaBudget) else budget.id
         limits = budget.limits.ceilings
         if function is None or (key, limits) in self._asked:
             return False

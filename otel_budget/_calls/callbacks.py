@@ -1,17 +1,19 @@
-"""Calls a function of the app's that only wants to be told of something."""
+"""Calls the app's `on_charge` and `on_threshold` functions, which cannot change what happens to a call."""
 
 from __future__ import annotations
 
 import asyncio
 import inspect
-from collections.abc import Awaitable, Callable
-from concurrent.futures import Future
+from collections.abc import Callable, Coroutine
+from functools import partial
 from typing import Any
 
 from otel_budget._util.faults import log
 from otel_budget._util.sync import running_loop
 
-_running: set[Future[None]] = set()
+_GRACE_SECONDS = 5.0
+
+_running: set[asyncio.Task[object]] = set()
 
 
 def notify(
@@ -20,19 +22,36 @@ def notify(
     """Its errors are logged. A coroutine runs on the call's own event loop, to which the app's async clients belong."""
     try:
         result = function(news)
-        if inspect.iscoroutine(result):
-            loop = running_loop() or loop
-            if loop is not None and loop.is_running():
-                _running.add(future := asyncio.run_coroutine_threadsafe(_logging_errors(setting, result), loop))
-                future.add_done_callback(_running.discard)
-            else:
-                asyncio.run(result)
+        if not inspect.iscoroutine(result):
+            return
+        if running_loop() is not None:
+            _start(setting, result)
+        elif loop is not None and loop.is_running():
+            loop.call_soon_threadsafe(_start, setting, result)
+        else:
+            asyncio.run(result)
     except Exception:
         log.exception("%s failed", setting)
 
 
-async def _logging_errors(setting: str, callback: Awaitable[object]) -> None:
-    try:
-        await callback
-    except Exception:
-        log.exception("%s failed", setting)
+class _CallbackTask(asyncio.Task[object]):
+    """A task that gets time to finish when `asyncio.run()` ends. Otherwise a program's last charge would be lost."""
+
+    def cancel(self, msg: object = None) -> bool:
+        if self.done() or self.get_loop().is_running():
+            return super().cancel(msg)
+        self.get_loop().call_later(_GRACE_SECONDS, super().cancel, msg)
+        return True
+
+
+def _start(setting: str, callback: Coroutine[Any, Any, object]) -> None:
+    _running.add(task := _CallbackTask(callback))
+    task.add_done_callback(partial(_ended, setting))
+
+
+def _ended(setting: str, task: asyncio.Task[object]) -> None:
+    _running.discard(task)
+    if task.cancelled():
+        log.error("%s was cancelled before it had finished", setting)
+    elif (error := task.exception()) is not None:
+        log.error("%s failed", setting, exc_info=error)

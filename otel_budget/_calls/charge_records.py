@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -22,8 +23,8 @@ class Charge:
 
     Attributes:
         id: Unique. For a batch or a background response, it is the same in every process.
-        time: When the call was made, in UTC. This decides its quota window.
-        cost_usd: The cost, which is a whole number of nanodollars.
+        time: When the charge was made, in UTC. It is always within the quota windows that were charged.
+        cost_usd: The cost, which is a whole number of nanodollars. It is 0 if no price is known and no limit needs one.
         model: The model that was requested, or None for a tool or a recorded cost.
         tool: The name of a paid tool, or None.
         input_tokens: All input tokens, cached ones included.
@@ -31,7 +32,8 @@ class Charge:
         cache_read_tokens: The part of the input that was read from the cache.
         cache_write_tokens: The part of the input that was written to the cache.
         estimated: Whether the counts or the price are ours, because the provider's never came or are not known.
-        attributes: Those of the enclosing runs, such as a user's id.
+        attributes: Those of the enclosing runs, such as a user's id. For a batch or background response that another
+            process submitted, they are those of the reader's runs, and the keys of the quotas that were charged.
 
     Example:
         def save(charge):
@@ -53,8 +55,14 @@ class Charge:
     attributes: Mapping[str, Any]
 
 
-def publish(items: Sequence[LineItem], at: float, attributes: Mapping[str, Any], job: str | None = None) -> None:
-    """`at` is in Unix seconds, and `job` is the provider's id for deferred work."""
+def publish(
+    items: Sequence[LineItem],
+    at: float,
+    attributes: Mapping[str, Any],
+    job: str | None = None,
+    loop: asyncio.AbstractEventLoop | None = None,
+) -> None:
+    """`at` is in Unix seconds, `job` is the provider's id for deferred work, and `loop` is for an async function."""
     if (function := state.settings.on_charge) is None:
         return
     for number, item in enumerate(items):
@@ -69,7 +77,7 @@ def publish(items: Sequence[LineItem], at: float, attributes: Mapping[str, Any],
             tokens.output,
             tokens.cache_read,
             tokens.cache_write,
-            item.estimated or item.source == "estimate",
+            item.estimated or item.source in ("estimate", None),
             dict(attributes),
         )
-        notify("on_charge", function, charge)
+        notify("on_charge", function, charge, loop)

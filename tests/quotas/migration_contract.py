@@ -61,7 +61,7 @@ class MigrationContract(QuotaFixtures):
         store.settle("submitted", [HOLDS], Amount(turns=1))
         store.settle("in flight", [HOLDS], Amount(5, 1, 1))
         store.settle("killed", [HOLDS], Amount(6, 1, 1))
-        assert store.conclude("batch", Amount(7, 1)) == [(HOLDS, Balance(18, 3, 3))]
+        assert store.conclude("batch", Amount(7, 1), "1") == [(HOLDS, Balance(18, 3, 3))]
 
     def test_its_month_goes_on_under_a_new_reset_day(self, enforce):
         enforce(quota := Quota("user.id", "month", max_cost=5, reset_day=18))

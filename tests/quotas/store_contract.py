@@ -213,17 +213,17 @@ class StoreContract:
         store.settle("h", accounts, Amount(turns=1), job=Job("batch\n1", Amount(60, 7), lease))
         reader = connect()
         assert reader.read(accounts) == [meanwhile] * 2
-        assert connect("other service").conclude("batch\n1", Amount()) == []
-        assert reader.conclude("batch\n1", Amount(25, 3)) == [(account, Balance(25, 3, 1)) for account in accounts]
+        assert connect("other service").conclude("batch\n1", Amount(), "1") is None
+        assert reader.conclude("batch\n1", Amount(25, 3), "2") == [(account, Balance(25, 3, 1)) for account in accounts]
         store.settle("h", accounts, Amount(turns=1), job=Job("batch\n1", Amount(60, 7), lease))
-        assert reader.conclude("batch\n1", Amount(25, 3)) == []
+        assert reader.conclude("batch\n1", Amount(25, 3), "3") is None
         assert store.read(accounts) == [Balance(25, 3, 1)] * 2
 
     def test_a_job_that_is_left_twice_holds_each_account_once(self, store):
         store.settle("a", [USER], Amount(), job=Job("j", Amount(60)))
         store.settle("b", [SERVICE], Amount(), job=Job("j", Amount(60)))
         assert store.settle("c", [USER, SERVICE], Amount(), job=Job("j", Amount(60))) == [Balance(held_cost=60)] * 2
-        store.conclude("j", Amount(5))
+        store.conclude("j", Amount(5), "1")
         assert store.read([USER, SERVICE]) == [Balance(5)] * 2
 
     def test_a_renewed_hold_lives_on(self, store):

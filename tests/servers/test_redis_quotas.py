@@ -5,8 +5,10 @@ import pytest
 
 import otel_budget
 from otel_budget import ErrorStore, quota_status
+from tests.providers.deferred import response
 from tests.quotas.billing_contract import BillingContract
-from tests.quotas.helpers import output_of, program
+from tests.quotas.charges_contract import MONTHLY, POLL, ChargesContract, read_here, submit_response
+from tests.quotas.helpers import output_of, program, user, wait_for
 from tests.quotas.outage_contract import QUOTA, OutageContract, status_once_back
 from tests.quotas.quota_contract import QuotaContract, QuotaFixtures
 from tests.quotas.workers_contract import WorkersContract
@@ -26,7 +28,7 @@ def url(server):
     return server.url
 
 
-class TestOnRedis(QuotaContract, BillingContract, OutageContract, WorkersContract):
+class TestOnRedis(QuotaContract, BillingContract, ChargesContract, OutageContract, WorkersContract):
     @pytest.fixture
     def hung(self, server):
         return server.hung
@@ -72,6 +74,15 @@ class TestThroughARelay(QuotaFixtures):
         app.chat()
         assert status_once_back() == (CALL_COST, 0, 1)
         assert relay.to_lose == 0
+
+    @pytest.mark.parametrize("lost", [1, 2])
+    def test_a_jobs_record_outlasts_a_lost_reply(self, enforce, app, provider, relay, lost):
+        enforce(MONTHLY, on_charge=(records := []).append)
+        user("ann")(submit_response)(app, provider)
+        relay.loses, relay.to_lose = b"concluded", lost
+        read_here(app, provider, [(POLL, response())])
+        wait_for(lambda: records)
+        assert ([one.cost_usd for one in records], relay.to_lose) == ([CALL_COST], 0)
 
     def test_a_reserve_whose_reply_is_lost_is_taken_back(self, enforce, app, provider, relay):
         enforce(QUOTA)

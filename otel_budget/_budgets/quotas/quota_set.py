@@ -73,7 +73,7 @@ class QuotaSet:
         on_threshold: Callable[[QuotaBudget], None],
         on_charged: Callable[[Mapping[str, Any], float], None] | None,
     ) -> None:
-        """Charge the accounts that hold a job, whoever asks. If there are any, the functions are called.
+        """Charge the accounts that hold a job, whoever asks. The functions are called if the job had a hold.
 
         `on_threshold` gets each open account that is at a threshold. `on_charged` gets the accounts' keys, by the
         name of their attribute, and a time in their windows.
@@ -90,7 +90,7 @@ class QuotaSet:
                     with suppress(ErrorStore):  # the charge is in the store, and only its thresholds are missed
                         if not has_ended and (near := quota.budget(account.key).note_settled(balance, loop)):
                             on_threshold(near)
-            if accounts and on_charged is not None:
+            if on_charged is not None:
                 on_charged(keys, at)
 
         self.store_client.conclude(job, bounded(*amount), charged, wait=loop is None and not self.dry_run)

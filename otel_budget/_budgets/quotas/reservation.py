@@ -34,7 +34,7 @@ class QuotaReservation:
         self.budgets: list[QuotaBudget] = []
         self.accounts: list[Account] = []  # one for each budget
         self.dry_run = dry_run
-        self._client = store_client
+        self.store_client = store_client
         self._timeout = _DRY_RUN_TIMEOUT if dry_run else None
         self._allow_on_error = allow_on_error
 
@@ -43,7 +43,7 @@ class QuotaReservation:
 
         `budgets` then has new budgets, with the store's sums less this hold.
         """
-        client, self._is_async, self.answered = self._client, is_async, False
+        client, self._is_async, self.answered = self.store_client, is_async, False
         accounts = self.accounts
         if self.dry_run:
             accounts = [account._replace(max_cost=None, max_tokens=None, max_turns=None) for account in accounts]
@@ -80,13 +80,13 @@ class QuotaReservation:
 
     def for_waiting(self) -> QuotaReservation:
         """A second reservation on the same accounts. While it holds nothing, other processes count it as a call."""
-        ticket = QuotaReservation(self._client, dry_run=False, allow_on_error=True)
+        ticket = QuotaReservation(self.store_client, dry_run=False, allow_on_error=True)
         ticket.budgets, ticket.accounts = list(self.budgets), self.accounts
         return ticket
 
     async def withdraw(self, is_async: bool) -> None:
         """Give the hold back before the call's next attempt, which would otherwise wait for it."""
-        client, hold_id = self._client, self._hold_id
+        client, hold_id = self.store_client, self._hold_id
         if hold_id is not None:
 
             def step(wait: bool) -> list[Balance]:
@@ -118,11 +118,11 @@ class QuotaReservation:
             for budget in self.budgets:
                 if budget.is_near(_NEAR * self._held.cost, _NEAR * self._held.tokens):
                     budget.note_answer(*answer)
-        self._send(self._hold_id or self._client.new_id(), amount, then, None)
+        self._send(self._hold_id or self.store_client.new_id(), amount, then, None)
 
     def defer(self, job: str, then: OnThreshold) -> None:
         """Spend the turn, and leave the rest held under the provider's id for `QuotaSet.conclude`."""
-        client, turns, rest = self._client, Amount(turns=self._held.turns), Job(job, self._held._replace(turns=0))
+        client, turns, rest = self.store_client, Amount(turns=self._held.turns), Job(job, self._held._replace(turns=0))
         hold_id = self._hold_id = self._hold_id or client.new_id()
 
         def step(wait: bool) -> list[Balance]:
@@ -142,7 +142,8 @@ class QuotaReservation:
                     then(near_limit, amount)
 
         wait = loop is None and not self._is_async and not self.dry_run
-        self._client.settle(Settlement(hold_id, self.accounts, amount, settled, step), wait=wait, reserved=reserved)
+        settlement = Settlement(hold_id, self.accounts, amount, settled, step)
+        self.store_client.settle(settlement, wait=wait, reserved=reserved)
         self._hold_id = None  # only now, so that a settlement that was interrupted can be made again
 
 

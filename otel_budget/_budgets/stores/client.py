@@ -123,21 +123,23 @@ class StoreClient:
     def conclude(
         self, job: str, amount: Amount, on_charged: Callable[[list[tuple[Account, Balance]]], None], *, wait: bool
     ) -> None:
-        """Like `settle`, for a job. `on_charged` gets the accounts that were charged."""
-        accounts: list[Account] = []
+        """Like `settle`, for a job. If it had a hold, `on_charged` gets the accounts that were charged."""
+        step_id = self.new_id()
+        charged: list[tuple[Account, Balance]] | None = None
 
         def step(wait: bool) -> list[Balance]:
+            nonlocal charged
             for unsent_job, make_its_hold in self.unsent_jobs.copy().values():  # pending steps go out in any order
                 if unsent_job == job:
                     make_its_hold(wait)
-            charged = self.store.conclude(job, amount, wait=wait)
-            accounts[:] = [account for account, _ in charged]
-            return [balance for _, balance in charged]
+            charged = self.store.conclude(job, amount, step_id, wait=wait)
+            return []
 
-        def concluded(balances: list[Balance], _amount: Amount) -> None:
-            on_charged(list(zip(accounts, balances, strict=True)))
+        def concluded(_balances: list[Balance], _amount: Amount) -> None:
+            if charged is not None:
+                on_charged(charged)
 
-        self.settle(Settlement(self.new_id(), (), amount, concluded, step), wait=wait, reserved=True)
+        self.settle(Settlement(step_id, (), amount, concluded, step), wait=wait, reserved=True)
 
     def flush(self, timeout: float) -> bool:
         """Wait for the settlements that are pending now, and their callbacks. Returns whether the store has them."""

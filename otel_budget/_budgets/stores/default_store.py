@@ -7,7 +7,7 @@ from pathlib import Path
 
 from otel_budget._budgets.stores.names import is_shared
 from otel_budget._budgets.stores.sqlite import SqliteStore
-from otel_budget._budgets.stores.store import Account, Amount, Balance, Job, Renewal
+from otel_budget._budgets.stores.store import Account, Amount, Balance, Job, Renewal, WouldBlock
 
 
 class DefaultStore:
@@ -54,9 +54,15 @@ class DefaultStore:
         of_shared = self._traces.settle(hold, shared, amount, job=job, wait=wait)
         return _in_order(accounts, of_shared, self._own.settle(hold, own, amount, job=job, wait=wait) if own else [])
 
-    def conclude(self, job: str, amount: Amount, *, wait: bool = True) -> list[tuple[Account, Balance]]:
-        of_shared = self._traces.conclude(job, amount, wait=wait) if self._traces.path.exists() else []
-        return of_shared + self._own.conclude(job, amount, wait=wait)
+    def conclude(
+        self, job: str, amount: Amount, step: str, *, wait: bool = True
+    ) -> list[tuple[Account, Balance]] | None:
+        has_traces = self._traces.path.exists()
+        if has_traces and not wait:  # the second file might refuse, and the first one's answer would be lost
+            raise WouldBlock
+        of_shared = self._traces.conclude(job, amount, step) if has_traces else None
+        of_own = self._own.conclude(job, amount, step, wait=wait)
+        return of_own if of_shared is None else of_shared + (of_own or [])
 
     def renew(self, holds: Mapping[str, Renewal], *, lease: float) -> None:
         for store in self._used.copy():

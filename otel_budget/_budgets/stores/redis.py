@@ -56,10 +56,14 @@ class RedisStore:
         _, *rows = self._script.run("settle", name, _words(amount), job_hold, _RETENTION, *self._terms(accounts))
         return list(map(_balance, rows))
 
-    def conclude(self, job: str, amount: Amount, *, wait: bool = True) -> list[tuple[Account, Balance]]:
+    def conclude(
+        self, job: str, amount: Amount, step: str, *, wait: bool = True
+    ) -> list[tuple[Account, Balance]] | None:
         if not wait:
             raise WouldBlock
-        return list(map(_entry, self._script.run("conclude", self._names.job(job), _words(amount))))
+        names = self._names
+        verdict, *lines = self._script.run("conclude", names.job(job), _words(amount), names.hold(step), _RETENTION)
+        return list(map(_entry, lines)) if verdict == "concluded" else None
 
     def renew(self, holds: Mapping[str, Renewal], *, lease: float) -> None:
         arguments = []

@@ -42,12 +42,21 @@ function steps.settle()
   return reply('settled', listed)
 end
 
+-- It leaves an empty, expired hold under the step's name, so that a repeat of the step gets the same reply.
 function steps.conclude()
-  local names, amount, lines = release(argument()), split(argument(), '%S+'), {}
-  for i, name in ipairs(names) do
-    add_amount(account(name), SPENT, amount, 1)
-    lines[i] = name .. text_of(account(name))
+  local job, amount, step = argument(), split(argument(), '%S+'), argument()
+  local expired_seconds, settled_seconds = unpack(split(argument(), '%S+'))
+  if call('HEXISTS', HOLDS, job) == 1 then
+    local names = release(job)
+    for _, name in ipairs(names) do add_amount(account(name), SPENT, amount, 1) end
+    place(step, {'0', '0', '0', '0', '0', 'expired', unpack(names)}, now - (expired_seconds - settled_seconds) * 1000)
   end
+  local hold, lines = load_hold(step), {'concluded'}
+  if not hold then
+    require_primary()
+    return 'unknown'
+  end
+  for i = STATE + 1, #hold do lines[#lines + 1] = hold[i] .. text_of(account(hold[i])) end
   return table.concat(lines, '\n')
 end
 

@@ -68,7 +68,9 @@ class SqliteStore:
 
         return self._file.run(work, wait, recreate=hold not in self._open_holds)
 
-    def conclude(self, job: str, amount: Amount, *, wait: bool = True) -> list[tuple[Account, Balance]]:
+    def conclude(
+        self, job: str, amount: Amount, step: str, *, wait: bool = True
+    ) -> list[tuple[Account, Balance]] | None:
         name = self._names.job(job)
         return self._file.run(lambda transaction: transaction.conclude(name, amount), wait, recreate=False)
 

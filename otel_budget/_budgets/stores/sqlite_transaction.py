@@ -102,7 +102,9 @@ class Transaction:
                 self._add_to_accounts(new, +1)
         return list(map(AccountRow.balance, rows))
 
-    def conclude(self, job: str, amount: Amount) -> list[tuple[Account, Balance]]:
+    def conclude(self, job: str, amount: Amount) -> list[tuple[Account, Balance]] | None:
+        if self._hold(job) is None:
+            return None
         names, charged = self._release(job), []
         for name, row in zip(names, self._current(names), strict=True):
             row.spend(*amount)

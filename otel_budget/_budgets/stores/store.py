@@ -130,8 +130,13 @@ class Store(Protocol):
         A `job` gets a hold of its own on the same accounts, and on any that its id already has.
         """
 
-    def conclude(self, job: str, amount: Amount, *, wait: bool = True) -> list[tuple[Account, Balance]]:
-        """Replace a job's hold, live or expired, by `amount`. Returns its accounts, or none if it has no hold."""
+    def conclude(
+        self, job: str, amount: Amount, step: str, *, wait: bool = True
+    ) -> list[tuple[Account, Balance]] | None:
+        """Replace a job's hold, live or expired, by `amount`. Returns its accounts, or None if it has no hold.
+
+        `step` is a new id. If the store's reply can get lost, a repeat with the same id gets the accounts again.
+        """
 
     def renew(self, holds: Mapping[str, Renewal], *, lease: float) -> None:
         """Extend the leases of these holds."""

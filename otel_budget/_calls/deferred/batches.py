@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from otel_budget._calls import accounting
 from otel_budget._calls.deferred.batch_size import WorstCase, measured_files
 from otel_budget._calls.deferred.fetches import Fetch
-from otel_budget._calls.deferred.jobs import conclude_quotas, lock, pending
+from otel_budget._calls.deferred.jobs import lock, pending, report_usage, reported
 from otel_budget._calls.pricing import charge_for
 from otel_budget._calls.state import state
 from otel_budget._calls.streams.lines import Lines
@@ -72,7 +72,7 @@ class BatchFetch(Fetch):
         elif self._reads_lines:
             if ended:
                 charged_lines.put(self._key, _ALL)
-                conclude_quotas(self.scope, self._batch, self._total)
+                report_usage(self.scope, self._batch, self._total)
             if (charged := _charged_by_totals.get(self._key)) is not None:
                 more = sum(charge.cost for charge in self._total) - charged if ended and self._total else 0
                 self.charges = (
@@ -97,11 +97,15 @@ class BatchFetch(Fetch):
                 job.totals = charges
             elif not listed and results not in _charged_by_totals and results not in charged_lines:
                 _charged_by_totals.put(results, sum(charge.cost for charge in charges))
-                self.charge_here(key, charges[0].model, charges)
+                self.charge_here(charges[0].model, charges)
             stated = False
-        if known := stated or BATCHES.did_nothing(batch):
-            conclude_quotas(self.scope, key, charges)
-        if listed and key not in pending:  # a list has every batch there ever was
+        is_only_listed = listed and key not in pending  # a list has every batch there ever was
+        known = stated or BATCHES.did_nothing(batch)
+        if (read_earlier := reported.get(results)) is not None:  # when it was not known whose results they were
+            report_usage(self.scope, key, read_earlier, is_news=False)
+        elif known:
+            report_usage(self.scope, key, charges, is_news=not is_only_listed)
+        if is_only_listed:
             return
         if stated and _take_lines(results, 0, _ALL):
             self.charges = charges
@@ -123,7 +127,7 @@ class BatchFetch(Fetch):
             if ended:
                 job.conclude()
         elif self.charges:
-            self.charge_here(f"{key}:{charged_lines.get(self._key, _ALL)}", self.charges[0].model, self.charges)
+            self.charge_here(self.charges[0].model, self.charges)
 
     def _price(self, key: str, reply: Reply, requests: int) -> Iterator[LineItem]:
         job = pending.get(key)

@@ -10,7 +10,6 @@ from otel_budget._calls.call import Call, Phase
 from otel_budget._calls.deferred import jobs
 from otel_budget._calls.scope import here
 from otel_budget._calls.sizing import Sizing
-from otel_budget._calls.state import state
 from otel_budget._formats.api import Api
 from otel_budget._formats.endpoint import Endpoint
 from otel_budget._formats.fields import as_object
@@ -39,13 +38,13 @@ class Fetch:
     def account(self) -> None:
         raise NotImplementedError
 
-    def charge_here(self, key: str, model: str, charges: Sequence[LineItem] | None = None) -> list[LineItem]:
+    def charge_here(self, model: str, charges: Sequence[LineItem] | None = None) -> list[LineItem]:
         """For work that another process submitted. Quotas are left out: the submitter's already hold it."""
         api = self.answer.api
         call = Call(Sizing(api, self.endpoint, api.read_request({})), self.scope, self._parent, is_async=False)
         call.admission.sizing.request.model, call.turns = model, 0
         call.admission.hold_nothing(turns=0)
-        call.admission.job, call.admission.is_published = key, state.quotas is None
+        call.admission.is_published = False
         call.phase, call.answer.reply = Phase.ANSWERED, self.answer.reply
         call.start_span()
         call.finish(charges=charges)
@@ -78,6 +77,6 @@ class ResponseFetch(Fetch):
             # Any other stored response was charged when it was made. Only a background one can be streamed again.
             in_background = answer.streamed or as_object(answer.document).get("background") is True
             is_news = in_background and reply.final and jobs.mark_charged(self._id)
-            charges = self.charge_here(self._id, reply.model or "") if is_news else []
+            charges = self.charge_here(reply.model or "") if is_news else []
         if charges:
-            jobs.conclude_quotas(self.scope, self._id, charges)
+            jobs.report_usage(self.scope, self._id, charges)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from time import perf_counter
+from time import perf_counter, time
 from typing import Any
 
 from opentelemetry.trace import INVALID_SPAN
 
 from otel_budget._budgets.budget import Budget
 from otel_budget._budgets.hold import OpenReply
+from otel_budget._budgets.quotas.reservation import QuotaReservation
 from otel_budget._budgets.stores.store import JOB_SECONDS, Amount
 from otel_budget._calls import charge_records, thresholds
 from otel_budget._calls.answer import Answer
@@ -28,11 +29,12 @@ from otel_budget._usage import LineItem
 from otel_budget._util.background import after_fork, fork_safe_lock, garbage
 from otel_budget._util.faults import guard
 from otel_budget._util.recent import Recent
+from otel_budget._util.sync import running_loop
 
 _MOST_PENDING = 10_000
 
 pending: dict[str, Job] = {}  # by the provider's id, oldest first
-_concluded: Recent[str, Sequence[LineItem]] = Recent()  # what the quota stores have been told of each job
+reported: Recent[str, Sequence[LineItem]] = Recent()  # the usage of each job that `report_usage` has had
 _charged_at: Recent[str, float] = Recent(100_000)  # by the id of a response
 _submitted_with: Recent[str, Mapping[str, Any]] = Recent()  # the attributes of each job's runs
 lock = fork_safe_lock()
@@ -91,11 +93,12 @@ class Job:
             call.finish(error)
         elif _charged_at.get(key, 0) > call.sent_at:  # a poll got there before the stream did
             self._hand_over_quotas(key)
-            if (charges := _concluded.get(key)) is not None:
+            if (charges := reported.get(key)) is not None:
                 _tell_stores(call.scope, key, charges)
             call.finish(error, charges=())
         elif reply.finish_reasons:
             _charged_at.put(key, perf_counter())
+            call.admission.job = key
             call.finish(error)
         else:
             self._defer(key, error)
@@ -106,7 +109,7 @@ class Job:
         call.span, call.charges = CallSpan(call.scope, call.parent), []  # those of earlier attempts are settled
         if (hold := call.admission.hold) is not None:
             hold.deferred, hold.reply = True, None
-        _concluded.pop(key, None)
+        reported.pop(key, None)
         self._hand_over_quotas(key)
         with guard("measuring a request"):  # the work may run for a day, and an estimate needs only the prompt's size
             whole = call.admission.sizing
@@ -122,26 +125,35 @@ class Job:
     def _hand_over_quotas(self, key: str) -> None:
         call = self.call
         reservations, call.admission.reservations = call.admission.reservations, ()
-        call.admission.job = key
-        call.admission.is_published = len(reservations) <= len(state.guards)
+        call.admission.is_published = False
         _submitted_with.put(key, call.scope.attributes)
+        if state.quotas is not None and all(one.store_client is not state.quotas.store_client for one in reservations):
+            # Though it counts against no quota, the store must know of it to say which process reads it first.
+            reservations = [*reservations, QuotaReservation(state.quotas.store_client, False, allow_on_error=True)]
         for reservation in reservations:
             reservation.defer(
                 key, lambda budget, amount: thresholds.announce_for_quota(call.scope, call.span.span, budget, amount)
             )
 
 
-def conclude_quotas(scope: Scope, key: str, charges: Sequence[LineItem]) -> None:
-    """`charges` are all that the job used. They replace its hold on the quotas that it was submitted under, if any."""
-    quota_sets = state.quota_sets()
-    if quota_sets and key not in _concluded:
-        if any(quota.limits.max_cost is not None for quota_set in quota_sets for quota in quota_set.quotas):
-            charges = [
-                replace(one, cost=GUESSED_RATES.cost(one.tokens), source="estimate") if one.source is None else one
-                for one in charges
-            ]
-        _concluded.put(key, charges)
-        _tell_stores(scope, key, charges)
+def report_usage(scope: Scope, key: str, charges: Sequence[LineItem], is_news: bool = True) -> None:
+    """Give all that a job used to the quotas that it was submitted under, and to `on_charge`.
+
+    With quotas, the store says which process is the first to report it, and only that one calls `on_charge`. With none,
+    each process does if it `is_news`.
+    """
+    if any(quota.limits.max_cost is not None for quota_set in state.quota_sets() for quota in quota_set.quotas):
+        charges = [
+            replace(one, cost=GUESSED_RATES.cost(one.tokens), source="estimate") if one.source is None else one
+            for one in charges
+        ]
+    with lock:
+        if key in reported:
+            return
+        reported.put(key, charges)
+    _tell_stores(scope, key, charges)
+    if state.quotas is None and is_news:
+        charge_records.publish(charges, time(), _submitted_with.get(key, scope.attributes), key)
 
 
 def mark_charged(key: str) -> bool:
@@ -161,16 +173,16 @@ def conclude_pending() -> None:
 
 def forget() -> None:
     conclude_pending()
-    _concluded.clear()
+    reported.clear()
     _charged_at.clear()
 
 
 def _tell_stores(scope: Scope, key: str, charges: Sequence[LineItem]) -> None:
     amount = Amount(sum(one.cost for one in charges), sum(one.tokens.input + one.tokens.output for one in charges))
+    loop = running_loop()
 
     def publish(keys: Mapping[str, Any], at: float) -> None:
-        """Of all the processes that see the usage, the store tells only the first that it has charged it."""
-        charge_records.publish(charges, at, _submitted_with.get(key) or keys, key)
+        charge_records.publish(charges, at, _submitted_with.get(key, {**scope.attributes, **keys}), key, loop)
 
     def announce(budget: Budget) -> None:
         thresholds.announce_for_quota(scope, INVALID_SPAN, budget, amount)
