@@ -10,6 +10,7 @@ from tests.quotas.billing_contract import BillingContract
 from tests.quotas.charges_contract import MONTHLY, POLL, ChargesContract, read_here, submit_response
 from tests.quotas.helpers import output_of, program, user, wait_for
 from tests.quotas.outage_contract import QUOTA, OutageContract, status_once_back
+from tests.quotas.paid_service_contract import PaidServiceContract
 from tests.quotas.quota_contract import QuotaContract, QuotaFixtures
 from tests.quotas.workers_contract import WorkersContract
 from tests.servers.redis_server import RedisServer, Relay
@@ -28,7 +29,7 @@ def url(server):
     return server.url
 
 
-class TestOnRedis(QuotaContract, BillingContract, ChargesContract, OutageContract, WorkersContract):
+class TestOnRedis(QuotaContract, BillingContract, ChargesContract, OutageContract, PaidServiceContract, WorkersContract):
     @pytest.fixture
     def hung(self, server):
         return server.hung
