@@ -12,7 +12,7 @@ import pytest
 import otel_budget
 from otel_budget import ErrorBudget, ErrorMaxTurns, Quota, agent, budget, tool
 from tests.core.helpers import collect, done, open_holds
-from tests.provider import Canned, chat_body, chat_usage
+from tests.provider import Canned, chat_body, chat_usage, reply_text
 from tests.support import ANSWER, CALL_COST, PROMPT
 
 TOOLS = [{"type": "function", "function": {"name": "search", "parameters": {"type": "object"}}}]
@@ -71,6 +71,27 @@ class TestFinalAnswer:
         assert 0.7 * most <= (looping.bill.usd if "max_cost" in limit else looping.bill.tokens) <= most
         assert (run.wrapped_up, run.stopped) == (True, None)
         assert [span.attributes.get("otel_budget.wrapped_up") for span in telemetry.spans[-3:]] == [None, True, True]
+
+    @pytest.mark.parametrize("limit", [{"max_cost": 0.5}, {"max_total_tokens": 80_000}], ids=str)
+    async def test_a_long_answer_after_short_turns_is_whole(self, app, looping, limit):
+        looping.output_tokens = 5000
+        with budget(final_answer=True, **limit) as run:
+            assert await loop(app) == reply_text(5000)
+        assert run.wrapped_up and looping.bill.requests > 10
+
+    async def test_other_works_long_answers_do_not_end_an_agent_early(self, app, looping):
+        looping.output_tokens = 16_000
+        await app.achat(tool_choice="none")
+        looping.output_tokens = 550
+        with budget(final_answer=True, max_cost=0.2) as run:
+            assert await loop(app) == ANSWER
+        assert run.usage.total_cost_usd > 0.14
+
+    async def test_an_agents_own_long_answers_are_kept_room_for(self, app, looping):
+        looping.output_tokens = 8000
+        for limit in ({"max_turns": 2}, {"max_cost": 0.25}):
+            with budget(final_answer=True, **limit):
+                assert await loop(app) == reply_text(8000)
 
     @pytest.mark.parametrize("turns", [1, 5])
     async def test_the_last_turn_that_is_allowed_is_the_answer(self, app, looping, turns):
