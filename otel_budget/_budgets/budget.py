@@ -37,6 +37,7 @@ class Budget:
     announced = 0.0  # the highest threshold that has been announced
     inherited = False  # made before a fork, in the parent
     has_runs = False
+    agents: list[Any] | None = None  # those under it that `final_answer` owes a last turn
     wrapped_up = False  # a turn was sent with tools off, since it had to be the last
     raised = False  # an error has told the program about `stopped`
     span: Any = None  # an open run's, for events

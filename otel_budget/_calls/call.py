@@ -225,10 +225,7 @@ class Call:
                 answer.stop = self._stop_for(answer.reply, bool(tools))
         finally:
             if admission.turn is not None:
-                reply = answer.reply
-                admission.turn.end(
-                    reply.tokens.input if reply.tokens else None, reply.has_tool_calls or not reply.final
-                )
+                admission.turn.end(answer.reply)
             was_sent, self.phase = self.phase is not Phase.NEW, Phase.ENDED
             answer.is_unacceptable = answer.estimate_output = None  # a cycle would keep the prompt alive
             if was_sent:

@@ -7,18 +7,26 @@ the turns of every agent on the same budgets. An agent is told by its run, its t
 from __future__ import annotations
 
 import weakref
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from otel_budget._budgets.budget import Budget
 from otel_budget._budgets.hold import Demand
+from otel_budget._calls.profiles import ModelProfile
 from otel_budget._calls.scope import Scope
 from otel_budget._calls.sizing import Sizing, ends_of_first_text
+from otel_budget._formats.api import Reply
 from otel_budget._formats.fields import as_objects
+from otel_budget._formats.tool_choice import takes_final_answer
 from otel_budget._util.background import fork_safe_lock
+from otel_budget._util.recent import Recent
 
 _FINAL_OUTPUT, _LEAST_OUTPUT = 1_024, 256
+# An answer can be far longer than the turns before it. So this part of a limit is kept for answers, up to this length.
+_PART_FOR_ANSWERS, _LONG_ANSWER = 1 / 8, 8_192
+_LENGTHS_KEPT = 16
 _FIRST_GROWTH = 500  # tokens that a turn's tool results are taken to add, until one has been seen
 
 _lock = fork_safe_lock()
@@ -26,6 +34,8 @@ _lock = fork_safe_lock()
 
 @dataclass(slots=True)
 class _Amount:
+    """What some turns use."""
+
     cost: int = 0
     tokens: int = 0
     turns: int = 0
@@ -53,8 +63,23 @@ class _Agent:
     growth: int | None = None  # the most that its prompt has grown in one turn
 
 
-# By the outermost budget, so that all the agents which share any budget but a quota's or the process's are together.
-_agents: weakref.WeakKeyDictionary[Budget, list[_Agent]] = weakref.WeakKeyDictionary()
+class _History:
+    """The lengths of the latest replies to agents with the same model and tools. Other work says little about them."""
+
+    def __init__(self) -> None:
+        self.tool_calls: deque[int] = deque(maxlen=_LENGTHS_KEPT)
+        self.answers: deque[int] = deque(maxlen=_LENGTHS_KEPT)
+
+
+_histories: weakref.WeakKeyDictionary[ModelProfile, Recent[int, _History]] = weakref.WeakKeyDictionary()
+
+
+def _agents_near(scope: Scope) -> list[_Agent]:
+    """They are kept on the outermost budget, so that all the agents which share a run or a trace are together."""
+    outermost = scope.budgets[0]
+    if outermost.agents is None:
+        outermost.agents = []
+    return outermost.agents
 
 
 def note_work_between_turns(scope: Scope, demand: Demand) -> None:
@@ -62,7 +87,7 @@ def note_work_between_turns(scope: Scope, demand: Demand) -> None:
     output = min(demand.output, _FINAL_OUTPUT)
     with _lock:
         amount = _Amount(demand.cost(output), demand.tokens(output), demand.turns)
-        _add_between_turns(_agents.get(scope.budgets[0], []), amount)
+        _add_between_turns(_agents_near(scope), amount)
 
 
 def _add_between_turns(agents: list[_Agent], amount: _Amount) -> None:
@@ -87,7 +112,10 @@ class Turn:
             message.get("role") not in ("system", "developer", "user") for message in messages
         )
         with _lock:
-            self._all = _agents.setdefault(scope.budgets[0], [])
+            self._all = _agents_near(scope)
+            histories = _histories.setdefault(sizing.profile, Recent(100))
+            self._history = histories.get(tools) or _History()
+            histories.put(tools, self._history)
             self._all[:] = [agent for agent in self._all if not agent.run.ended]
             idle = [a for a in self._all if a.run.run is scope.run and a.tools == tools and a.in_flight is None]
             same = [agent for agent in idle if agent.opening == opening] or (idle if is_under_way else [])
@@ -100,10 +128,10 @@ class Turn:
 
     def limit_in_the_way(self, budgets: Sequence[Budget], demand: Demand) -> tuple[Budget, str] | None:
         """The budget and setting that cannot pay for this turn and for the last turns that are owed after it."""
-        agent, lengths = self._agent, [length for length, _ in self._sizing.profile.answers.copy()]
-        longest = max(lengths, default=_FINAL_OUTPUT)
+        agent, longest = self._agent, max(self._history.tool_calls.copy(), default=_FINAL_OUTPUT)
         output = min(demand.output, max(longest + longest // 4, _LEAST_OUTPUT))
-        final_output = min(demand.output, max(longest + longest // 2, _FINAL_OUTPUT))
+        longest = max(longest, *self._history.answers.copy(), 0)
+        final_output = min(demand.output, max(longest + longest // 2, _FINAL_OUTPUT, self._spare(budgets, demand)))
         growth = output + (_FIRST_GROWTH if agent.growth is None else agent.growth)
         growth_cost = demand.input_cost * growth // max(demand.input_tokens, 1)
         with _lock:
@@ -131,18 +159,30 @@ class Turn:
             owed = {budget: self._owed(budget, with_turns_in_flight=False) for budget in (*budgets, None)}
         return {budget: (amount.cost, amount.tokens) for budget, amount in owed.items()}
 
-    def end(self, input_tokens: int | None, goes_on: bool) -> None:
-        """`goes_on` says that the model asked for a tool, or that the call failed and may be made again."""
-        agent = self._agent
+    def end(self, reply: Reply) -> None:
+        """The agent goes on if the model asked for a tool, or if the call failed and may be made again."""
+        agent, body = self._agent, self._sizing.request.body
         agent.in_flight = None
-        if input_tokens is not None:
+        wants_tools = reply.has_tool_calls and not any(takes_final_answer(body, c.name) for c in reply.tool_calls())
+        if (tokens := reply.tokens) is not None:
             if self._earlier_input:
-                agent.growth = max(agent.growth or 0, input_tokens - self._earlier_input)
-            agent.input_tokens = input_tokens
-        if not goes_on or self.is_last:
+                agent.growth = max(agent.growth or 0, tokens.input - self._earlier_input)
+            agent.input_tokens = tokens.input
+            (self._history.tool_calls if wants_tools else self._history.answers).append(tokens.output)
+        if self.is_last or (reply.final and not wants_tools):
             agent.last_turn = _Amount()
             with _lock:
                 self._all[:] = [other for other in self._all if other is not agent]
+
+    def _spare(self, budgets: Sequence[Budget], demand: Demand) -> int:
+        """The output tokens that this agent's share of `_PART_FOR_ANSWERS` pays for."""
+        part, tokens = _PART_FOR_ANSWERS / max(len(self._all), 1), _LONG_ANSWER
+        for budget in budgets:
+            if budget.limits.max_cost is not None and demand.output_rate:
+                tokens = min(tokens, int(part * budget.limits.max_cost * 1000 / demand.output_rate))
+            if budget.limits.max_total_tokens is not None:
+                tokens = min(tokens, int(part * budget.limits.max_total_tokens))
+        return tokens
 
     def _owed(self, budget: Budget | None, with_turns_in_flight: bool) -> _Amount:
         """A budget that is not a run's is taken to be shared by all the agents."""

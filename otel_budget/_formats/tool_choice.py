@@ -45,6 +45,13 @@ def output_tools(tools: Sequence[Json], required: bool, allowed: object = None) 
     return [name for name in names if not (isinstance(allowed, list) and allowed) or name in allowed]
 
 
+def takes_final_answer(body: Json, name: str) -> bool:
+    """Whether a call to this tool of the request, in any format, ends the agent's loop."""
+    listed = as_objects(body.get("tools") or as_object(body.get("toolConfig")).get("tools"))
+    tools = [one for tool in listed for one in as_objects(tool.get("functionDeclarations")) or [tool]]
+    return name in output_tools(tools, required=True)
+
+
 def only(tools: Sequence[Json], names: Collection[str], model: str) -> Json | None:
     """The edit that leaves just these tools, where they cannot be forced. None if the model would reject it."""
     if _NEEDS_SAME_TOOLS.search(model) or any(tool.get("defer_loading") for tool in tools):

@@ -1,17 +1,21 @@
 """`final_answer`, an `on_limit` function with `extend`, and paid tools."""
 
 import asyncio
+import gc
 import json
 import math
 import pickle
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import otel_budget
 from otel_budget import ErrorBudget, ErrorMaxTurns, Quota, agent, budget, tool
+from otel_budget._calls.scope import here
 from tests.core.helpers import collect, done, open_holds
+from tests.guards.support import tool_reply
 from tests.provider import Canned, chat_body, chat_usage, reply_text
 from tests.support import ANSWER, CALL_COST, PROMPT
 
@@ -80,6 +84,7 @@ class TestFinalAnswer:
         assert run.wrapped_up and looping.bill.requests > 10
 
     async def test_other_works_long_answers_do_not_end_an_agent_early(self, app, looping):
+        otel_budget.instrument()
         looping.output_tokens = 16_000
         await app.achat(tool_choice="none")
         looping.output_tokens = 550
@@ -127,6 +132,22 @@ class TestFinalAnswer:
             for _ in range(30):
                 await loop(app)
         assert not run.wrapped_up and not any("tool_choice" in request for request in provider.requests)
+
+    def test_an_agent_that_answers_through_its_output_tool_is_owed_nothing_more(self, app, provider):
+        tools = [*TOOLS, {"type": "function", "function": {"name": "final_result"}}]
+        provider.script.extend(tool_reply("final_result") for _ in range(8))
+        with budget(max_turns=10, final_answer=True) as run:
+            for number in range(8):
+                app.chat(f"Question {number}.", tools=tools, tool_choice="required")
+        assert not run.wrapped_up
+
+    def test_an_agent_that_is_left_in_mid_loop_does_not_keep_its_run_in_memory(self, app, looping):
+        with budget(max_cost=1, final_answer=True):
+            app.chat(tools=TOOLS)
+            kept = weakref.ref(here()[0].budgets[0])
+        otel_budget.uninstrument()  # the latest traces are kept until then
+        gc.collect()
+        assert kept() is None
 
     def test_it_needs_edits(self):
         with pytest.raises(ValueError, match="edit_requests"):
