@@ -15,9 +15,11 @@ import otel_budget
 from otel_budget import ErrorBudget, ErrorMaxTurns, Quota, agent, budget, tool
 from otel_budget._calls.scope import here
 from tests.core.helpers import collect, done, open_holds
+from tests.frameworks.tool_calling_provider import ToolCallingProvider
 from tests.guards.support import tool_reply
 from tests.provider import Canned, chat_body, chat_usage, reply_text
 from tests.support import ANSWER, CALL_COST, PROMPT
+from tests.test_docs import ROOT, run_page
 
 TOOLS = [{"type": "function", "function": {"name": "search", "parameters": {"type": "object"}}}]
 
@@ -63,6 +65,19 @@ async def loop(app, question=PROMPT, run_tool=lambda: "A result. " * 40, **optio
             return message.content
         result = await done(run_tool())
         messages += [json.loads(message.to_json()), {"role": "tool", "tool_call_id": "c", "content": result}]
+
+
+def test_the_manuals_examples_do_what_it_says_with_a_model_that_never_finishes():
+    printed = run_page(ROOT / "docs/soft-landing.md", provider=ToolCallingProvider())
+    for text in (
+        "gpt-4o-mini",
+        "Wrapped up: True",
+        "Turns left: 1",
+        "Tools cost: 0.025",
+        "Looping on: search",
+        "Refused",
+    ):
+        assert text in printed
 
 
 class TestFinalAnswer:
@@ -142,12 +157,14 @@ class TestFinalAnswer:
         assert not run.wrapped_up
 
     def test_an_agent_that_is_left_in_mid_loop_does_not_keep_its_run_in_memory(self, app, looping):
-        with budget(max_cost=1, final_answer=True):
-            app.chat(tools=TOOLS)
-            kept = weakref.ref(here()[0].budgets[0])
+        kept = []
+        for _ in range(2):
+            with budget(max_cost=1, final_answer=True):
+                app.chat(tools=TOOLS)
+                kept.append(weakref.ref(here()[0].budgets[0]))
         otel_budget.uninstrument()  # the latest traces are kept until then
         gc.collect()
-        assert kept() is None
+        assert kept[0]() is None
 
     def test_it_needs_edits(self):
         with pytest.raises(ValueError, match="edit_requests"):

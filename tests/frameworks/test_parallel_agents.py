@@ -3,6 +3,7 @@ import threading
 import pytest
 
 import otel_budget
+from otel_budget._calls import waiting
 from tests.frameworks.parallel_agents import FRAMEWORKS, SUB_AGENT_TURNS, SUB_AGENTS, DelegatingProvider, search_tool
 
 
@@ -20,7 +21,10 @@ class MeetingProvider(DelegatingProvider):
 
 @pytest.mark.parametrize("limit", ["run", "quota"])
 @pytest.mark.parametrize("name", FRAMEWORKS)
-def test_under_a_dollar_four_sub_agents_call_at_once_in_every_turn(name, limit, tmp_path):
+def test_under_a_dollar_four_sub_agents_call_at_once_in_every_turn(name, limit, tmp_path, monkeypatch):
+    # The first call pauses for a small part of the model's usual time, which is next to nothing with this provider.
+    monkeypatch.setattr(waiting, "_PAUSE_SHARE", 1e6)
+    monkeypatch.setattr(waiting, "_LONGEST_PAUSE", 0.3)
     if limit == "quota":
         otel_budget.instrument(quotas=[otel_budget.Quota(max_cost=1)], store=f"sqlite:///{tmp_path}/quotas.db")
     with MeetingProvider() as provider, otel_budget.budget(max_cost=1 if limit == "run" else None) as run:

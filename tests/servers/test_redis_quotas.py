@@ -29,7 +29,9 @@ def url(server):
     return server.url
 
 
-class TestOnRedis(QuotaContract, BillingContract, ChargesContract, OutageContract, PaidServiceContract, WorkersContract):
+class TestOnRedis(
+    QuotaContract, BillingContract, ChargesContract, OutageContract, PaidServiceContract, WorkersContract
+):
     @pytest.fixture
     def hung(self, server):
         return server.hung
