@@ -47,7 +47,7 @@ def function_for(scope: Scope, budget: Budget) -> OnLimit | None:
 
 
 class Approval:
-    """One call's dealings with the function."""
+    """Asks the `on_limit` function for one call, or waits for its answer to another call with the same limit."""
 
     def __init__(self, scope: Scope, is_async: bool) -> None:
         self._scope, self._is_async, self._began = scope, is_async, time.monotonic()

@@ -166,6 +166,23 @@ class TestFinalAnswer:
         gc.collect()
         assert kept[0]() is None
 
+    async def test_room_is_kept_for_the_answer_when_the_tools_are_paid(self, app, looping):
+        with budget(max_cost=0.5, final_answer=True) as run:
+            assert await loop(app, run_tool=tool("search", 0.03)(lambda: "A result.")) == ANSWER
+        assert 0.35 < run.usage.total_cost_usd <= 0.5
+
+    async def test_the_on_limit_function_is_asked_before_the_last_turn(self, app, looping):
+        asked = []
+
+        def allow_once(error):
+            asked.append(error.limit)
+            if len(asked) == 1:
+                error.run.extend(max_cost=0.1)
+
+        with budget(max_cost=0.1, final_answer=True, on_limit=allow_once):
+            assert await loop(app) == ANSWER
+        assert asked == [0.1, 0.2] and 0.14 < looping.bill.usd <= 0.2
+
     def test_it_needs_edits(self):
         with pytest.raises(ValueError, match="edit_requests"):
             otel_budget.instrument(final_answer=True, edit_requests=False)
