@@ -3,6 +3,8 @@
 Each tracer has a process of its own, and the processes take turns at each case, round after round. In each, a few
 calls with the tracer alternate with a few without. Its cost is the median, over the rounds, of the difference.
 
+Work that a tracer puts off until metrics are collected is part of its cost. The last column leaves it out.
+
 Each case runs through the whole SDK over an in-memory transport, and again with the SDK stubbed out.
 """
 
@@ -24,7 +26,7 @@ HISTORY = [
     {"role": "assistant" if n % 2 else "user", "content": f"{n:3} " + "All work and no play makes a dull day. " * 13}
     for n in range(200)
 ]
-BATCH = 128  # calls between two of our writes to the metrics SDK, so that each batch has one
+BATCH = 128
 START_UP = """
 import gc, time, openai
 import httpx  # the official tracer imports it only if it is installed, as it is here for other peers
@@ -83,13 +85,26 @@ def serve(name, stubbed, pipe):
             calls(1)
             assert pipeline.exporter.count - before == on, f"{name} gives the wrong number of spans for {case}"
     pipe.send(list(work))
+
+    def collect():
+        return rig.cpu_microseconds(lambda _: pipeline.reader.get_metrics_data(), 1)
+
+    collect()
     while case := pipe.recv():
-        pipe.send(switch.compare(*work[case], 1))
+        before = pipeline.exporter.count
+        [(bare, traced)] = switch.compare(*work[case], 1)
+        pipe.send((bare, traced, (collect() - collect()) / (pipeline.exporter.count - before)))
 
 
 def added_cpu(names, stubbed, rounds):
+    """By tracer and case: the added µs in all, and those that the caller waits for."""
+
+    def medians(samples):
+        in_all = rig.added((bare, traced + put_off) for bare, traced, put_off in samples)
+        return in_all, rig.added((bare, traced) for bare, traced, _ in samples)
+
     spawn = multiprocessing.get_context("spawn")
-    pipes, pairs = {}, {name: defaultdict(list) for name in names}
+    pipes, samples = {}, {name: defaultdict(list) for name in names}
     for name in names:
         pipes[name], theirs = spawn.Pipe()
         spawn.Process(target=serve, args=(name, stubbed, theirs), daemon=True).start()
@@ -97,10 +112,10 @@ def added_cpu(names, stubbed, rounds):
     [cases, *_] = [pipe.recv() for pipe in pipes.values()]
     for _, case, name in itertools.product(range(rounds), cases, names):
         pipes[name].send(case)
-        pairs[name][case] += pipes[name].recv()
+        samples[name][case].append(pipes[name].recv())
     for pipe in pipes.values():
         pipe.send(None)
-    return {name: {case: rig.added(pairs[name][case]) for case in cases} for name in names}
+    return {name: {case: medians(samples[name][case]) for case in cases} for name in names}
 
 
 def start_up(names, rounds):
@@ -121,13 +136,15 @@ def main(arguments=None):
     for stubbed in (False, True):
         added = added_cpu(names, stubbed, options.rounds)
         for case, ours in added["otel-budget"].items():
-            share = ours / min(added[peer][case] for peer in options.peers)
-            figures = [f"{added[name][case]:,.0f}" for name in names]
-            rows.append([f"{case}{', SDK stubbed' * stubbed} (µs)", *figures, f"**{share:.2f}**"])
+            shares = [ours[part] / min(added[peer][case][part] for peer in options.peers) for part in (0, 1)]
+            figures = [f"{added[name][case][0]:,.0f}" for name in names]
+            rows.append(
+                [f"{case}{', SDK stubbed' * stubbed} (µs)", *figures, f"**{shares[0]:.2f}**", f"{shares[1]:.2f}"]
+            )
     started = start_up(names[:-1], min(options.rounds, 5))
     share = f"**{started['otel-budget'] / started['official']:.2f}** of official" if "official" in started else ""
-    rows.append(["import, instrument, first call (ms)", *(f"{ms:,.0f}" for ms in started.values()), "", share])
-    print(rig.table(["Added CPU", *names, "ours / fastest peer"], rows))
+    rows.append(["import, instrument, first call (ms)", *(f"{ms:,.0f}" for ms in started.values()), "", share, ""])
+    print(rig.table(["Added CPU", *names, "ours / fastest peer", "in the call itself"], rows))
 
 
 if __name__ == "__main__":

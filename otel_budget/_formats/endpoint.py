@@ -58,7 +58,7 @@ class Endpoint:
 def endpoint_at(url: str, sdk_provider: str) -> Endpoint:
     parts = urlsplit(url)
     host = parts.hostname or ""
-    provider = next((name for pattern, name in _PROVIDERS.items() if re.search(rf"({pattern})$", host)), None)
+    provider = next((name for pattern, name in _PROVIDERS.items() if re.search(rf"(^|[.-])({pattern})$", host)), None)
     attributes: dict[str, str | int] = {"gen_ai.provider.name": provider or sdk_provider}
     if host:
         attributes |= {"server.address": host, "server.port": parts.port or (80 if parts.scheme == "http" else 443)}

@@ -235,7 +235,7 @@ def test_a_lowered_bedrock_request_is_signed_anew():
     (path, headers), (body,) = seen[0], server.requests
     assert body["inferenceConfig"]["maxTokens"] < 3000
     names = headers["Authorization"].split("SignedHeaders=")[1].split(",")[0].split(";")
-    request = AWSRequest("POST", server.url + path, {name: headers[name] for name in names}, json.dumps(body).encode())
+    request = AWSRequest("POST", server.url + path, {name: headers[name] for name in names}, server.received[0][1])
     request.context["timestamp"] = headers["X-Amz-Date"]
     signer = SigV4Auth(Credentials("dummy", "dummy"), "bedrock", "us-east-1")
     expected = signer.signature(signer.string_to_sign(request, signer.canonical_request(request)), request)

@@ -73,7 +73,7 @@ class TestBackgroundResponses:
 
     async def test_submitting_without_polling_cannot_pass_the_limit(self, client, provider):
         script(provider, *[response("queued", id=f"resp_{number}") for number in range(20)])
-        with otel_budget.budget(max_cost=0.5), pytest.raises(ErrorBudget):
+        with otel_budget.budget(max_cost=0.5), pytest.raises(otel_budget.ErrorBusy):
             for _ in range(20):
                 await client.submit()
         worst = [0.0025 + request.get("max_output_tokens", 16_384) * 1e-5 for request in provider.requests]
@@ -221,7 +221,6 @@ class TestBatches:
     @pytest.mark.parametrize(
         ("name", "unpriced"),
         [
-            ("xai", "batch"),
             ("mistral", "batch"),
             ("gemini", "google:batch"),
             ("vertex_ai", "google:batch"),
@@ -240,6 +239,13 @@ class TestBatches:
             with pytest.raises(ErrorUnpriced, match=unpriced):
                 await client.submit_batch(file_id, **options)
         assert run.unpriced_calls == len(provider.requests) == 1
+
+    async def test_one_at_xai_whose_file_we_never_saw_is_refused(self, client, provider):
+        client.name = "xai"
+        file_id, options, _ = OTHER_FORMATS["xai"]
+        with otel_budget.budget(max_cost=10), pytest.raises(ErrorUnpriced, match="has not measured its requests"):
+            await client.submit_batch(file_id, **options)
+        assert provider.requests == []
 
     async def test_an_unpriced_batch_is_not_charged_again_for_its_results(self, client, provider, telemetry):
         client.name = "mistral"

@@ -32,6 +32,8 @@ def concerns_us(target: Target) -> bool:
     """On a host that may serve anything, only the ids of work that we know of do."""
     if _BELOW.get():
         return False
+    if target.endpoint.provider == "mistral_ai":  # its batches are charged as unpriced calls when they are submitted
+        return False
     key = target.route.id
     is_known = key in batch_of_file or key in measured_files or inner_id(key) in jobs.pending
     return target.is_model_host or is_known or target.route.kind is Free.UPLOAD

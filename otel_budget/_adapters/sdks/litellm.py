@@ -31,6 +31,15 @@ _PAID_WORK = re.compile(
     r"|(?P<other>image_(?:generation|edit)|transcription|speech|rerank|ocr|search|extraction|create_video"
     r"|video_(?:generation|remix|edit|extension)))"
 )
+# litellm often does not say whose batch a request is about, so the path has to.
+_BATCH_PATHS = {
+    "anthropic": r"/messages/batches/[^/]+/results",
+    "aws.bedrock": r"/model-invocation-job",
+    "gcp.gemini": r":batchGenerateContent",
+    "gcp.vertex_ai": r"/batchPredictionJobs",
+    "mistral_ai": r"/batch/jobs|/files/[^/]+/content",  # OpenAI's files are fetched through its SDK
+}
+_BATCH_HINTS = [(re.compile(f"({path})$"), Hint(provider)) for provider, path in _BATCH_PATHS.items()]
 _PROVIDERS = {  # where litellm's name is not the conventions'
     "aiohttp_openai": "openai",
     "azure": "azure.ai.openai",
@@ -97,14 +106,21 @@ def _announce(wrapped: Any, logger: Any, args: Args, kwargs: Json) -> Any:
     return result
 
 
+def _hint_for(url: str, logger: Any) -> Hint | None:
+    hint: Hint | None
+    if logger is not None:
+        hint = _hint_from(logger)
+    else:
+        hint = announced.get(url) or announced.get(url.rpartition("/")[0])  # a poll is announced without its id
+    if hint is None or hint.api is None:
+        return next((batch for path, batch in _BATCH_HINTS if path.search(url)), hint)
+    return hint
+
+
 def _request(is_async: bool, wrapped: Any, _handler: Any, args: Args, kwargs: Json) -> Any:
     hint = None
     with guard("reading a request"):
-        if (logger := kwargs.get("logging_obj")) is not None:
-            hint = _hint_from(logger)
-        else:
-            url = str(args[0] if args else kwargs.get("url")).partition("?")[0]
-            hint = announced.get(url) or announced.get(url.rpartition("/")[0])  # a poll is announced without its id
+        hint = _hint_for(str(args[0] if args else kwargs.get("url")).partition("?")[0], kwargs.get("logging_obj"))
     if hint is None or not watching():  # such as a logging callback's request
         return wrapped(*args, **kwargs)
     return drive(SdkCall(hint, as_json).run(wrapped, args, kwargs, is_async), is_async)
