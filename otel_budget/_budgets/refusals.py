@@ -19,8 +19,8 @@ from otel_budget._util.money import format_usd, to_usd
 E = TypeVar("E", bound=ErrorAgent)
 
 _UNTRACED = (
-    " Calls outside any trace make up one run together. In a server, give each request its own run"
-    " with BudgetMiddleware or `with otel_budget.budget():`."
+    " All calls outside a trace or a request share this one budget. To give a piece of work its own, put it inside"
+    " `with otel_budget.budget():`."
 )
 
 
@@ -39,7 +39,9 @@ def limit_error(
     limits, who = budget.limits, describe(budget)
     where = "" if budget.kind in ("run", "quota") else " in instrument()"
     name = "max_process_cost" if budget.kind == "process" else setting
-    advice = f" {note} Raise {name}{where} to allow more." if note else f" Raise {name}{where} to allow more."
+    if budget.kind == "quota" and setting == "max_cost":
+        where = ", or add credit with otel_budget.grant(),"
+    advice = f"{note and ' '}{note} Raise {name}{where} to allow more."
     if setting == "max_turns":
         text = f"{what}: {who} has used {budget.turns} of its {limits.max_turns} turns.{advice}"
         turn = budget.turns + (budget.turns <= (limits.max_turns or 0))

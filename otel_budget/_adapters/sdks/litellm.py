@@ -107,11 +107,8 @@ def _announce(wrapped: Any, logger: Any, args: Args, kwargs: Json) -> Any:
 
 
 def _hint_for(url: str, logger: Any) -> Hint | None:
-    hint: Hint | None
-    if logger is not None:
-        hint = _hint_from(logger)
-    else:
-        hint = announced.get(url) or announced.get(url.rpartition("/")[0])  # a poll is announced without its id
+    without_id = url.rpartition("/")[0]  # as a poll is announced
+    hint = (announced.get(url) or announced.get(without_id)) if logger is None else _hint_from(logger)
     if hint is None or hint.api is None:
         return next((batch for path, batch in _BATCH_HINTS if path.search(url)), hint)
     return hint
