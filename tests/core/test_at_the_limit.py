@@ -68,7 +68,7 @@ async def loop(app, question=PROMPT, run_tool=lambda: "A result. " * 40, **optio
 
 
 def test_the_manuals_examples_do_what_it_says_with_a_model_that_never_finishes():
-    printed = run_page(ROOT / "docs/soft-landing.md", provider=ToolCallingProvider())
+    printed = run_page(ROOT / "docs/limits.md", provider=ToolCallingProvider())
     for text in (
         "gpt-4o-mini",
         "Wrapped up: True",

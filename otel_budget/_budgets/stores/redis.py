@@ -1,4 +1,4 @@
-"""The Redis store. Each step is one run of a Lua script, and docs/quota-stores.md has the format."""
+"""The Redis store. Each step is one run of a Lua script, and docs/quotas.md has the format."""
 
 from __future__ import annotations
 

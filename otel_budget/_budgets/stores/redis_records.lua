@@ -1,4 +1,4 @@
--- The first half of the Redis store's script: accounts and holds. docs/quota-stores.md has the format.
+-- The first half of the Redis store's script: accounts and holds. docs/quotas.md has the format.
 
 local FORMAT, ACCOUNTS, NAMES, AGES, HOLDS, LEASES, EXPIRED, SETTLED, GRANTS = unpack(KEYS)
 local VERSION, OLD_VERSION = 'otel-budget 2', 'otel-budget 1'

@@ -1,4 +1,4 @@
-"""The SQLite store. docs/quota-stores.md has the format."""
+"""The SQLite store. docs/quotas.md has the format."""
 
 from __future__ import annotations
 
