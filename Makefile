@@ -1,13 +1,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
+QUICK_TESTS := tests/core tests/providers tests/live tests/proxy
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test test-slow lint benchmark
 
 demo: .venv/.openai
 	$(BIN)/python examples/runaway_agent.py
 
 test: .venv/.test
-	$(BIN)/pytest -n auto
+	$(BIN)/pytest -n auto $(QUICK_TESTS)
+
+# The tests that start processes: quotas, the command, the pytest plugin, reports and the manual.
+test-slow: .venv/.test
+	$(BIN)/pytest -n auto $(addprefix --ignore=,$(QUICK_TESTS))
 
 lint: .venv/.test .venv/.lint
 	$(BIN)/ruff check

@@ -32,7 +32,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--budget-baseline", metavar="FILE", help="Fail tests whose tokens or turns grew since this file was written.")
     add("--budget-update", action="store_true", help="Write what the passing tests used to the baseline.")
     add("--budget-tolerance", type=_tolerance, metavar="PERCENT", help="The growth to allow (default: 10%%).")
-    add("--budget-top", type=_rows, metavar="N", help="Measure every test, and list the N dearest (default: 5).")
+    add("--budget-top", type=_rows, metavar="N", help="Measure every test, and list the N most expensive (default: 5).")
     parser.addini("budget_own_stores", "Patterns of quota store URLs that belong to the tests.", type="linelist")
 
 

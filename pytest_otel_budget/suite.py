@@ -172,7 +172,7 @@ class Suite:
             rows.append(_row(total, f"in all, by {counted(len(spenders), 'test')}"))
             lines = plain_table(["Cost", "Tokens", "Turns", "Test"], rows, right={0, 1, 2}).splitlines()
         if lines or self._notes:
-            terminalreporter.write_sep("=", "dearest tests" if lines else "LLM budget")
+            terminalreporter.write_sep("=", "most expensive tests" if lines else "LLM budget")
             for line in (*lines, *map(printable, self._notes)):
                 terminalreporter.write_line(line)
 

@@ -115,10 +115,10 @@ class Sizing:
             aliased = rates is not None and rates.source == "user"  # which tells its price, and no more
             output = stated if stated <= 3 * (_UNKNOWN_MAXIMUM if aliased else output) else output
         tier = (rates or GUESSED_RATES).tier(tokens)
-        picos = tier.request + tokens * tier.dearest_input
-        output_rate, markup = tier.dearest_output, profile.markup
+        picos = tier.request + tokens * tier.highest_input
+        output_rate, markup = tier.highest_output, profile.markup
         if prompt.long_cache:
-            picos += tokens * max(tier.cache_write_1h - tier.dearest_input, 0)
+            picos += tokens * max(tier.cache_write_1h - tier.highest_input, 0)
         if prompt.units or request.units:
             picos += max(tier.surcharge({**(prompt.units or {}), **(request.units or {})}), 0)
         if request.output_unit is not None:
@@ -127,7 +127,7 @@ class Sizing:
             picos += _UNBOUNDED_REASONING * output_rate * request.choices
         for model in request.stand_ins:
             other = (state.prices.find(self.endpoint.url, model) or rates or GUESSED_RATES).tier(tokens)
-            picos, output_rate = picos + tokens * other.dearest_input, output_rate + other.dearest_output
+            picos, output_rate = picos + tokens * other.highest_input, output_rate + other.highest_output
         attempts = 1 + len(request.stand_ins)
         if markup != 1:
             picos, output_rate = math.ceil(picos * markup), math.ceil(output_rate * markup)
@@ -183,7 +183,7 @@ class Sizing:
         """`near` says that a limit is close, so that the next call may need an exact count of this prompt."""
         profile, tokens = self.profile, charge.tokens
         if billed_at is not None and billed_at is not held_at:
-            known = self.rates()  # behind a router the name stands for several models, so keep the dearest
+            known = self.rates()  # behind a router the name stands for several models, so keep the most expensive
             if known is None or known is profile.rates or billed_at.cost(tokens) >= known.cost(tokens):
                 profile.served = reply.model
         elif billed_at is None and reply.cost is not None and not (profile.rates and profile.rates.cost(tokens)):

@@ -58,7 +58,7 @@ def show(
     service: str | None,
     config: Path | None,
 ) -> None:
-    """List what each key has used in its current window, the dearest first."""
+    """List what each key has used in its current window, the most expensive first."""
     if (as_json and as_csv) or (every_window and at):
         raise click.UsageError("Give only one of --json and --csv, and only one of --all and --at.")
     with opened_store(load(config=config, store=store, service_name=service)) as (opened, where):

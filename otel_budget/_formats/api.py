@@ -33,7 +33,7 @@ class Request:
     lowerable: bool = True
     editable: bool = True
     variant: Variant = ()
-    output_unit: str | None = None  # a dearer kind of output that was asked for
+    output_unit: str | None = None  # a costlier kind of output that was asked for
     units: dict[str, float] | None = None  # what is billed by the request, where the reply has no usage
     expected: Tokens | None = None  # charged as an estimate, should the reply have no usage
     stand_ins: tuple[str, ...] = ()  # models that the provider may try in turn, each billed

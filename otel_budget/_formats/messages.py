@@ -13,7 +13,7 @@ from otel_budget._usage import Tokens
 
 _CLIENT_TOOL_TOKENS = 1_500  # the definitions that Anthropic writes for tools that the caller runs
 _CLIENT_TOOLS = ("bash", "text_editor", "computer", "memory")
-_ADVISOR_FEE = 100_000_000  # nanodollars: a dearer model reads the conversation and answers
+_ADVISOR_FEE = 100_000_000  # nanodollars: a costlier model reads the conversation and answers
 _PROMPT_COUNTS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
 _ANTHROPIC_FIELDS = frozenset(
     (*_PROMPT_COUNTS, "cache_creation", "output_tokens", "output_tokens_details", "server_tool_use")

@@ -38,7 +38,7 @@ class Prompt:
     `weigh_part` is the wire format's function for parts that are not plain text. It returns whether it added the part.
     """
 
-    long_cache = False  # asks for the dearer one-hour cache
+    long_cache = False  # asks for the costlier one-hour cache
     open_ended = False  # the provider adds input of its own
     images = 0  # pictures whose data is not at hand, unlike those in `pictures`
     allowance = 0  # tokens for what cannot be counted

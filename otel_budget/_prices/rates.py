@@ -57,8 +57,8 @@ class Tier:
         self._reasoning_surcharge = extra.pop("output_reasoning_tokens")
         self.surcharges = {unit: picos for unit, picos in extra.items() if picos}
         # What a call is held at: any input token may be written to the cache, and any output token be reasoning.
-        self.dearest_input = max(self.input, self.cache_write)
-        self.dearest_output = self.output + max(self._reasoning_surcharge, 0)
+        self.highest_input = max(self.input, self.cache_write)
+        self.highest_output = self.output + max(self._reasoning_surcharge, 0)
 
     def cost(self, tokens: Tokens) -> int:
         """In nanodollars."""

@@ -42,7 +42,7 @@ _FAMILIES = (
     r"google\.gemma-3|mistral\.(magistral|mistral-large-3|voxtral)|nvidia\.nemotron-nano|qwen\.qwen3-(next|vl)",
     r"minimax|mistral\.(devstral|ministral)|nvidia\.nemotron-super|zai\.glm-4",
 )
-_PERCENT_DEARER = {  # than us-east-1, for each family in turn. 0 where no higher price is known
+_PERCENT_MORE = {  # than us-east-1, for each family in turn. 0 where no higher price is known
     "ap-east-2": (0, 20, 0, 0, 0, 0, 0),
     "ap-northeast-1": (20, 20, 0, 0, 21, 21, 20),
     "ap-northeast-2": (18, 19, 0, 0, 0, 0, 0),
@@ -91,5 +91,5 @@ def _bedrock_region(url: str, model: str) -> str:
 def _on_bedrock(region: str) -> _Scales:
     if region.startswith("us-gov"):
         return _GOVCLOUD
-    percents = _PERCENT_DEARER.get(region, ())
+    percents = _PERCENT_MORE.get(region, ())
     return [(ids, 1 + Decimal(percent) / 100) for ids, percent in zip(_FAMILIES, percents, strict=False)]

@@ -133,7 +133,7 @@ def test_the_cheap_bound_is_never_below_the_estimate(text, width, height, model)
 
 
 @pytest.mark.parametrize("model", MODELS)
-def test_the_cheap_bound_covers_the_dearest_picture_and_a_small_file_of_many_pages(model):
+def test_the_cheap_bound_covers_the_most_expensive_picture_and_a_small_file_of_many_pages(model):
     assert max(image_tokens(model, size) for size in [(2048, 768), (60_000, 60_000)]) <= MOST_IMAGE_TOKENS
     part = document(compressed_pdf(600))
     assert estimate(part, model) <= prompt_of(part).bound(model)

@@ -35,7 +35,7 @@ def test_a_suite_that_does_not_use_it_imports_and_patches_nothing(project, monke
     """
     result = project.runpytest_subprocess("-p", "no:respx", write(project.path / "test_it.py", source))
     result.assert_outcomes(passed=1)
-    result.stdout.no_fnmatch_line("*dearest*")
+    result.stdout.no_fnmatch_line("*most expensive*")
 
 
 def test_the_marker_stops_a_test_before_it_overspends_and_fails_it_even_if_the_stop_is_swallowed(project, provider):
@@ -233,7 +233,7 @@ def test_a_stop_outside_any_test_fails_the_suite(project, provider):
 
 
 @pytest.mark.parametrize("workers", ["0", "2"])
-def test_the_summary_lists_the_dearest_tests(project, workers):
+def test_the_summary_lists_the_most_expensive_tests(project, workers):
     source = """
         import pytest
 
@@ -247,7 +247,7 @@ def test_the_summary_lists_the_dearest_tests(project, workers):
     """
     result = run(project, source, "-n", workers)
     result.assert_outcomes(passed=9)
-    assert result.stdout.get_lines_after("*= dearest tests =*")[:7] == [
+    assert result.stdout.get_lines_after("*= most expensive tests =*")[:7] == [
         "     Cost  Tokens  Turns  Test",
         "$0.032500   7,000      1  test_it.py::test_asks_late",
         "$0.017500   7,000      1  test_it.py::test_logs[7]",
@@ -454,4 +454,4 @@ def test_the_example_passes(pytester):
     example = ROOT / "examples/test_guarded_agent.py"
     result = pytester.run(sys.executable, "-m", "pytest", example, "-p", "otel_budget", "-p", "no:cacheprovider")
     result.assert_outcomes(passed=3)
-    result.stdout.fnmatch_lines(["*dearest tests*"])
+    result.stdout.fnmatch_lines(["*most expensive tests*"])

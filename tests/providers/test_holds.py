@@ -1,6 +1,6 @@
 """A hold covers every rate that the call can be billed at.
 
-In each case the host bills the worst that the request allows: as much input as was held, all at the dearest rate, and
+In each case the host bills the worst that the request allows: as much input as was held, all at the highest rate, and
 the longest answer. A limit just under that bill must then hold, and one well over it must let the call through.
 """
 
@@ -204,7 +204,7 @@ def test_audio_input_is_held_at_its_own_rate():
     assert_the_hold_is_the_bill(chat(model, (2.5, 10), request, lambda *_: details, fee=heard * 37.5 / 1e6), sent)
 
 
-def test_reasoning_with_a_dearer_rate_is_held_at_it(monkeypatch):
+def test_reasoning_with_a_costlier_rate_is_held_at_it(monkeypatch):
     from genai_prices.data_snapshot import get_snapshot
 
     perplexity = next(provider for provider in get_snapshot().providers if provider.id == "perplexity")

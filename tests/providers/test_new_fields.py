@@ -119,7 +119,7 @@ def test_pictures_without_usage_take_the_price_for_each(app, provider, telemetry
 
 
 @pytest.mark.parametrize("option", [{"quality": "max"}, {"output_format": "gif"}])
-def test_dearer_pictures_hold_more(app, telemetry, option):
+def test_costlier_pictures_hold_more(app, telemetry, option):
     def draw(**options):
         return needed(lambda: app.openai.images.generate(model="gpt-image-2", prompt="A fox", **options))
 

@@ -92,7 +92,7 @@ def test_the_host_names_the_region_or_else_the_model_does(host, model, usd):
     assert converse(host, model)[1] == pytest.approx(usd)
 
 
-def test_a_limit_buys_less_output_in_a_dearer_region():
+def test_a_limit_buys_less_output_in_a_costlier_region():
     requests = [converse(runtime(region), NOVA, limit=0.01)[0] for region in ("us-east-1", "eu-south-1")]
     virginia, milan = map(Converse().maximum, requests)
     assert milan < virginia / 1.6

@@ -136,7 +136,7 @@ class BatchFetch(Fetch):
         for model, tokens in (*used, *reply.other_models):
             rates = state.prices.find(self.endpoint.url, model, reply.variant or BATCH_RATES)
             charge = charge_for(model, tokens, rates, reply.cost, cost_limited=limited)
-            if rates is not None and requests > 1:  # the dearer tiers are for one long prompt, not for a long batch
+            if rates is not None and requests > 1:  # the costlier tiers are for one long prompt, not for a long batch
                 tier = rates.tier(tokens.input // requests)
                 charge.cost, charge.cache_savings = tier.cost(tokens), tier.cache_savings(tokens)
             yield charge
