@@ -77,7 +77,7 @@ def serve(name, stubbed, pipe):
     pipeline, work = rig.Pipeline(), cases()
     for calls, _ in work.values():
         calls(1)  # imports what the SDK loads late
-    switch = rig.Switch("openai", lambda: TRACERS[name](pipeline.providers))
+    switch = rig.Switch(["openai"], lambda: TRACERS[name](pipeline.providers))
     for on in (False, True):
         switch.set(on)
         for case, (calls, _) in work.items():

@@ -197,8 +197,8 @@ def cpu_microseconds(work, times):
 class Switch:
     """Turns a tracer's patches on and off in an instant, so that batches with and without it can alternate."""
 
-    def __init__(self, package, turn_on):
-        modules = [module for name, module in list(sys.modules.items()) if name.startswith((package, "httpx"))]
+    def __init__(self, packages, turn_on):
+        modules = [module for name, module in list(sys.modules.items()) if name.startswith((*packages, "httpx"))]
         classes = {value for module in modules for value in vars(module).values() if type(value) is type}
         classes |= {value for module in modules for value in vars(module).values() if type(value) is abc.ABCMeta}
         before = {kind: dict(vars(kind)) for kind in classes}
