@@ -39,7 +39,7 @@ def limit_error(
     limits, who = budget.limits, describe(budget)
     where = "" if budget.kind in ("run", "quota") else " in instrument()"
     name = "max_process_cost" if budget.kind == "process" else setting
-    if budget.kind == "quota" and setting == "max_cost":
+    if budget.quota_key and setting == "max_cost":  # the quotas behind `run` and the pytest plugin have no keys
         where = ", or add credit with otel_budget.grant(),"
     advice = f"{note and ' '}{note} Raise {name}{where} to allow more."
     if setting == "max_turns":

@@ -37,7 +37,7 @@ def bare(project):
 def test_parallel_programs_are_held_to_the_limit_and_the_terminal_is_theirs(bare, provider):
     script = f"for i in 1 2 3 4 5; do {bare} & done; wait; echo end >&2"
     done = otel_budget_command("run", "--max-cost", 0.03, "--trace-dir", "traces", "--", "sh", "-c", script)
-    assert provider.bill.usd <= 0.03 and "402 otel-budget: " in done.stdout
+    assert provider.bill.usd <= 0.03 and "402 otel-budget: " in done.stdout and "grant()" not in done.stdout
     assert done.stderr.startswith("end\notel-budget: $0.0") and f"{provider.bill.tokens:,} tokens" in done.stderr
     assert "lacks otel-budget, so only its calls to the base URLs" in done.stderr
     assert re.search(r"\$0\.0\d+", done.stderr)[0] in invoke("report", "traces").stdout

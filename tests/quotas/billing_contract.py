@@ -39,6 +39,7 @@ class Grants(QuotaFixtures):
         assert [grant(CREDIT, "ann", cost_usd=Decimal("0.026"), id="pay-1") for _ in range(2)] == [True, False]
         error = until_refused(call)
         assert (type(error), error.limit, provider.bill.requests) == (ErrorBudget, 0.026, 3)
+        assert "add credit with otel_budget.grant()" in str(error)
         assert grant("credit", "ann", cost_usd=1, id="pay-2") and grant(CREDIT, "bob", cost_usd=2, id="pay-2")
         call()
         status = quota_status(CREDIT, "ann")
