@@ -3,6 +3,7 @@
 import json
 from contextlib import suppress
 
+import httpx2
 import pytest
 
 from otel_budget import ErrorBudget, budget, instrument
@@ -111,6 +112,10 @@ def test_perplexitys_deep_research_pays_each_part_at_its_own_rate(reasoning):
     assert cost_of("https://api.perplexity.ai", "sonar-deep-research", usage) == pytest.approx(usd)
 
 
+UNITS = dict.fromkeys(("topicPolicyUnits", "contentPolicyUnits", "automatedReasoningPolicyUnits"), 20)
+TRACE = {"amazon-bedrock-trace": {"guardrail": {"input": {"g1": {"invocationMetrics": {"usage": UNITS}}}}}}
+
+
 class TestAGuardrailsFeeIsHeld:
     NOVA, GUARDRAIL = "amazon.nova-lite-v1:0", {"guardrailIdentifier": "g1", "guardrailVersion": "1"}
     BODY = json.dumps({"messages": [{"role": "user", "content": [{"text": "pear " * 4000}]}]})
@@ -122,11 +127,16 @@ class TestAGuardrailsFeeIsHeld:
                 call(client)
         return run.usage.total_cost_usd
 
+    def test_around_invoke_model_over_plain_http(self):
+        reply = converse_reply(inputTokens=4000, outputTokens=10) | TRACE
+        client = httpx2.Client(transport=httpx2.MockTransport(lambda _: httpx2.Response(200, json=reply)))
+        url = f"https://bedrock-runtime.us-east-1.amazonaws.com/model/{self.NOVA}/invoke"
+        headers = {"X-Amzn-Bedrock-GuardrailIdentifier": "g1", "X-Amzn-Bedrock-Trace": "ENABLED"}
+        assert 0.07 < self.spend(lambda _: client.post(url, content=self.BODY, headers=headers)) <= 0.1
+
     def test_around_invoke_model(self):
-        units = dict.fromkeys(("topicPolicyUnits", "contentPolicyUnits", "automatedReasoningPolicyUnits"), 20)
-        reply = {"amazon-bedrock-trace": {"guardrail": {"input": {"g1": {"invocationMetrics": {"usage": units}}}}}}
         request = {"modelId": self.NOVA, "body": self.BODY, "trace": "ENABLED", **self.GUARDRAIL}
-        assert 0.07 < self.spend(lambda client: client.invoke_model(**request), **reply) <= 0.1
+        assert 0.07 < self.spend(lambda client: client.invoke_model(**request), **TRACE) <= 0.1
 
     @pytest.mark.parametrize("operation", ["converse", "invoke_model"])
     def test_with_no_trace_at_the_users_price(self, operation):

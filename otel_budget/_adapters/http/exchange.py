@@ -267,6 +267,8 @@ class Exchange(UpperLayer):
             body = body | {"model": route.model, "stream": route.streams or body.get("stream") is True}
             if tier := next(filter(None, map(self._request.header, _TIER_HEADERS)), None):
                 body["serviceTier"] = tier
+            if self._request.header("x-amzn-bedrock-guardrailidentifier"):
+                body["guardrailConfig"] = {"trace": self._request.header("x-amzn-bedrock-trace")}
         elif "model" not in body and (model := target.deployment or (self._hint and self._hint.model)):
             body = body | {"model": model}
         if target.deployment and target.deployment == self.body.get("model"):  # the SDK made the path from the model
