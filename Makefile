@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-QUICK_TESTS := tests/core tests/providers tests/live tests/proxy
+QUICK_TESTS := tests/core tests/providers tests/live
 
 .PHONY: demo test test-slow lint benchmark
 
@@ -10,7 +10,7 @@ demo: .venv/.openai
 test: .venv/.test
 	$(BIN)/pytest -n auto $(QUICK_TESTS)
 
-# The tests that start processes: quotas, the command, the pytest plugin, reports and the manual.
+# The tests that start processes: quotas, the command and its proxy, the pytest plugin, reports and the manual.
 test-slow: .venv/.test
 	$(BIN)/pytest -n auto $(addprefix --ignore=,$(QUICK_TESTS))
 
