@@ -9,6 +9,7 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from opentelemetry.sdk import resources
 from opentelemetry.sdk.resources import SERVICE_INSTANCE_ID, SERVICE_NAME, OTELResourceDetector, Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
@@ -98,8 +99,10 @@ def _exporters(
     return exporters
 
 
-def _new_instance() -> Resource:
-    return Resource({SERVICE_INSTANCE_ID: str(uuid.uuid4())})
+def _this_instance() -> Resource:
+    """From 1.43 on, the SDK has an id for each process, which a forked child's spans get. Its metrics must match."""
+    detector = getattr(resources, "ServiceInstanceIdResourceDetector", None)
+    return detector().detect() if detector else Resource({SERVICE_INSTANCE_ID: str(uuid.uuid4())})
 
 
 class PrivateProviders:
@@ -124,7 +127,7 @@ class PrivateProviders:
             resource = Resource.create(named)
         except RuntimeError:  # it uses a thread pool, which refuses work once the main thread has returned
             resource = OTELResourceDetector().detect().merge(Resource(named))
-        return _new_instance().merge(resource)  # SDKs before 1.43 set no instance id
+        return _this_instance().merge(resource)
 
     @cached_property
     def traces(self) -> TracerProvider:
@@ -142,7 +145,7 @@ class PrivateProviders:
             self._metrics = os.getpid(), self._meter_provider(self.resource)
         elif self._metrics[0] != os.getpid():
             self.exporting = [provider for provider in self.exporting if provider is not self._metrics[1]]
-            self._metrics = os.getpid(), self._meter_provider(self.resource.merge(_new_instance()))
+            self._metrics = os.getpid(), self._meter_provider(self.resource.merge(_this_instance()))
         return self._metrics[1]
 
     def _meter_provider(self, resource: Resource) -> MeterProvider | None:
