@@ -42,7 +42,7 @@ class Budget:
     raised = False  # an error has told the program about `stopped`
     span: Any = None  # an open run's, for events
     unpriced_calls = 0
-    last_worker: int | None = None  # the thread or task that opened the budget, or made the latest call on it
+    last_worker: int | None = None  # the thread or task that opened the budget, or made the latest call on it alone
     queue: WaitQueue | None = None  # of the calls that wait for room, once any has
 
     def __init__(self, kind: str, name: str | None, limits: Limits, untraced: bool = False) -> None:

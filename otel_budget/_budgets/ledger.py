@@ -55,7 +55,7 @@ def reserve(
         for budget in entry.budgets:
             budget.turns += hold.turns
             if budget.limits.reserves:
-                budget.last_worker = worker
+                budget.last_worker = None if budget.holds else worker  # beside other calls, expect more of them
                 budget.held_cost += hold.cost
                 budget.held_tokens += hold.tokens
                 budget.holds.add(hold)
