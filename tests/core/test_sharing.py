@@ -9,7 +9,12 @@ import pytest
 
 import otel_budget
 from otel_budget import ErrorBudget, ErrorBusy, ErrorMaxTokens, Quota, budget
+from otel_budget._budgets import ledger
+from otel_budget._budgets.budget import Budget
+from otel_budget._budgets.decision import Send, Wait
+from otel_budget._budgets.hold import Demand
 from otel_budget._calls import waiting
+from otel_budget._config.limits import Limits
 from tests.core.helpers import collect, maximum_of, open_holds, text_of, until, wait_until
 from tests.provider import Usage, reply_text, stated_caps
 
@@ -273,3 +278,18 @@ def test_a_free_model_is_not_refused_for_cost(app):
         otel_budget.record(cost_usd=1.2)
         app.chat(model="house-model")
     assert run.usage.model_calls == 1
+
+
+@pytest.mark.parametrize(("callers", "next_verdict"), [([1], Send), ([2, 1], Wait)], ids=["alone", "beside another"])
+def test_only_a_caller_that_ran_alone_skips_the_pause_for_others_to_arrive(callers, next_verdict):
+    shared = Budget("run", None, Limits(10**9))
+    entries = [ledger.Entry((shared,)) for _ in callers]
+    for entry, caller in zip(entries, callers, strict=True):
+        ledger.reserve(entry, [shared], Demand(MODEL, 1, 1000, 1_250_000, 100, 10_000_000), caller)
+    for entry in entries:
+        ledger.settle(entry, ())
+    entry, large = ledger.Entry((shared,)), Demand(MODEL, 1, 1000, 1_250_000, 128_000, 10_000_000)
+    large.floor = 4096
+    verdict = ledger.reserve(entry, [shared], large, 1)
+    ledger.settle(entry, ())
+    assert type(verdict) is next_verdict
