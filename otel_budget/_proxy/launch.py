@@ -94,11 +94,6 @@ class Launch:
         for place, _ in reversed(list(self._find((option,)))):
             del self.arguments[place]
 
-    def add_last(self, *words: str) -> None:
-        """After the program's other options, so that ours win."""
-        end = self._end_of_options()
-        self.arguments[end:end] = words
-
     def write(self, name: str, document: object) -> str:
         """Returns the path of a new JSON file."""
         (file := self.folder / name).write_text(json.dumps(document), "utf-8")

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from otel_budget._adapters.http.bodies import Form
+from otel_budget._adapters.http.bodies import Form, Replay, peek_file
 from otel_budget._adapters.http.sdk_call import Hint
 from otel_budget._calls.streams.reader import StreamReader
 
@@ -57,6 +57,17 @@ class HttpRequest:
     async def read_body(self) -> bytes | Form | None:
         """A body that `content_at_hand` does not give. It can still be sent afterwards."""
         return None
+
+    async def read_file_or_iterator(self, body: Any, use_replay: Callable[[Replay], None]) -> bytes | None:
+        """Read a body that cannot be edited. If reading uses it up, `use_replay` gets the one to send in its place."""
+        if body is None:
+            return None
+        self.can_be_rewritten = False
+        if (content := peek_file(body)) is not None:
+            return content
+        replay = Replay(body)
+        use_replay(replay)
+        return await replay.read()
 
     async def send(self, edited: Edited | None) -> Any:
         """Let the library send the request, and return its response."""

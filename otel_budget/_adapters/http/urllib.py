@@ -10,7 +10,7 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
-from otel_budget._adapters.http.bodies import ChunkFile, Form, Replay, as_bytes, decompress, failing, peek_file
+from otel_budget._adapters.http.bodies import ChunkFile, Form, Replay, as_bytes, decompress, failing
 from otel_budget._adapters.http.client import Edited, HttpRequest
 from otel_budget._adapters.http.exchange import intercept, may_matter
 from otel_budget._calls.streams.compressed import reader_of_raw
@@ -47,15 +47,10 @@ class UrllibRequest(HttpRequest):
         return as_bytes(self.native.data)
 
     async def read_body(self) -> bytes | Form | None:
-        body = self.native.data
-        if body is None:
-            return None
-        self.can_be_rewritten = False
-        if (content := peek_file(body)) is not None:
-            return content
-        replay = Replay(body)
+        return await self.read_file_or_iterator(self.native.data, self._use_replay)
+
+    def _use_replay(self, replay: Replay) -> None:
         self.native = self._with_body(replay.chunks(), {})
-        return await replay.read()
 
     async def send(self, edited: Edited | None) -> Any:
         if edited is None:

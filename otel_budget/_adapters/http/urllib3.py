@@ -9,7 +9,7 @@ from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any
 
-from otel_budget._adapters.http.bodies import ChunkFile, Form, Replay, as_bytes, decompress, failing, peek_file
+from otel_budget._adapters.http.bodies import ChunkFile, Form, Replay, as_bytes, decompress, failing
 from otel_budget._adapters.http.client import Edited, HttpRequest
 from otel_budget._adapters.http.exchange import intercept, may_matter
 from otel_budget._calls.streams.compressed import GzipReader
@@ -59,15 +59,10 @@ class Urllib3Request(HttpRequest):
         return as_bytes(self._options.get("body"))
 
     async def read_body(self) -> bytes | Form | None:
-        body = self._options.get("body")
-        if body is None:
-            return None
-        self.can_be_rewritten = False
-        if (content := peek_file(body)) is not None:
-            return content
-        replay = Replay(body)
+        return await self.read_file_or_iterator(self._options.get("body"), self._use_replay)
+
+    def _use_replay(self, replay: Replay) -> None:
         self._options["body"] = _Chunks(replay)
-        return await replay.read()
 
     async def send(self, edited: Edited | None) -> Any:
         options = self._options
