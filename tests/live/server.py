@@ -33,7 +33,7 @@ class LiveServer:
 
     def __init__(self):
         self.charges, self.received, self.connections = [], [], 0
-        self._server = serve(self._serve, "127.0.0.1", 0, max_size=None, compression=None)
+        self._server = serve(self._serve, "127.0.0.1", 0, process_request=self._count, max_size=None, compression=None)
         self.address = f"127.0.0.1:{self._server.socket.getsockname()[1]}"
 
     def __enter__(self):
@@ -47,8 +47,11 @@ class LiveServer:
     def bill(self):
         return sum(self.charges)
 
-    def _serve(self, socket):
+    def _count(self, _socket, _request):
+        """Runs before the handshake is answered, so a client that has connected has been counted."""
         self.connections += 1
+
+    def _serve(self, socket):
         path = socket.request.path
         kind = _Gemini if "Bidi" in path else _Responses if "/responses" in path else _Realtime
         with suppress(ConnectionClosed):
