@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from msgspec import Struct
+
 
 @dataclass(frozen=True, slots=True)
 class Usage:
@@ -46,8 +48,7 @@ class Remaining:
     tokens: int | None
 
 
-@dataclass(slots=True)
-class Tokens:
+class Tokens(Struct, gc=False):
     """One reply's counts. The details are parts of `input` and `output`, never additions to them."""
 
     input: int = 0
@@ -86,8 +87,7 @@ class Tokens:
             self.units[key] = self.units.get(key, 0) + amount
 
 
-@dataclass(slots=True)
-class LineItem:
+class LineItem(Struct, gc=False):
     """Usage with its price, in nanodollars."""
 
     model: str

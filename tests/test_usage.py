@@ -1,4 +1,4 @@
-from dataclasses import astuple
+from msgspec.structs import astuple
 
 from otel_budget._usage import Tokens
 

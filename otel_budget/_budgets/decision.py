@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from otel_budget._budgets.budget import NOTHING_HELD, Budget
 from otel_budget._budgets.hold import ON_EVENT_LOOP, Demand
@@ -16,8 +17,7 @@ _PLENTY = 4  # a call need not think of others while its worst case fits this ma
 _LONG_ANSWER = 8_192
 
 
-@dataclass(slots=True)
-class Send:
+class Send(Struct):
     """The call may go, with an answer of at most `output` tokens."""
 
     output: int
@@ -25,8 +25,7 @@ class Send:
     is_share: bool = False  # it would have got more alone
 
 
-@dataclass(slots=True)
-class Wait:
+class Wait(Struct):
     """The call must queue for this budget."""
 
     budget: Budget
@@ -34,8 +33,7 @@ class Wait:
     queue: WaitQueue | None = None  # in place of the budget's own
 
 
-@dataclass(slots=True)
-class Refuse:
+class Refuse(Struct):
     """The call may not go. `setting` is the limit in its way, or `busy` if the room is only held by other calls."""
 
     budget: Budget

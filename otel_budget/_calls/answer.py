@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, Protocol
 
+from msgspec import Struct, field
+
 from otel_budget._budgets.hold import OpenReply
 from otel_budget._errors import ErrorAgent
 from otel_budget._formats.api import Api, Reply
@@ -12,25 +14,24 @@ from otel_budget._formats.fields import as_objects, parse_json
 from otel_budget._util.faults import guard
 
 
-class Answer:
+class Answer(Struct):
     """What has arrived of one reply, and how its stream is to be passed on."""
 
+    api: Api
+    reply: Reply = field(default_factory=Reply)
     document: Any = None  # the whole reply, parsed, unless it was streamed
-    streamed = False
+    streamed: bool = False
     first_output_at: float | None = None
     stop: ErrorAgent | None = None  # to raise in place of the reply
     estimate_output: Callable[[], int] | None = None  # for a stream whose events were not all parsed
 
-    choices = 1
-    outlives_reader = False  # the host goes on generating after a disconnect
-    needs_text = False
-    needs_every_event = False
-    hides_usage = False  # only we asked for the stream's usage event, so the caller does not get it
+    choices: int = 1
+    outlives_reader: bool = False  # the host goes on generating after a disconnect
+    needs_text: bool = False
+    needs_every_event: bool = False
+    hides_usage: bool = False  # only we asked for the stream's usage event, so the caller does not get it
     # Set when the answer may have to be refused. While it returns True, the stream's closing events are kept back.
     is_unacceptable: Callable[[Reply], bool] | None = None
-
-    def __init__(self, api: Api) -> None:
-        self.api, self.reply = api, Reply()
 
     def read(self, content: bytes) -> None:
         """Take a whole reply. One that cannot be read is charged an estimate."""

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Awaitable
 from typing import Any, Protocol
 
 from opentelemetry import context as otel_context
 
-from otel_budget._calls import failures
+from otel_budget._calls import cuts, failures
 from otel_budget._calls.answer import Receiver
-from otel_budget._calls.call import ACTIVE, Call, Phase
+from otel_budget._calls.call import ACTIVE, Call, Phase, never
 from otel_budget._calls.failures import Rejection
 from otel_budget._errors import ErrorAgent
 from otel_budget._formats.fields import Json
@@ -27,7 +28,7 @@ class Sender(Protocol):
 
     def status(self, response: Any) -> int: ...
 
-    async def receive(self, response: Any, receiver: Receiver) -> Any:
+    def receive(self, response: Any, receiver: Receiver) -> Awaitable[Any]:
         """Show the receiver the body, at once or as the caller reads it. Returns the response for the caller."""
 
     async def read_error(self, response: Any) -> tuple[Any, str]:
@@ -43,7 +44,7 @@ async def send(call: Call, sender: Sender, receiver: Receiver) -> Any:
     active = context = None
     try:
         edits = await call.admit()
-        active = ACTIVE.set(call)
+        call.sender, active = sender, ACTIVE.set(call)
         if call.span.context is not None:
             context = otel_context.attach(call.span.context)
         while True:
@@ -62,7 +63,7 @@ async def send(call: Call, sender: Sender, receiver: Receiver) -> Any:
                 response = await sender.receive(response, receiver)
                 if call.answer.streamed:
                     return response
-                if call.answer.reply.cut and await call.prepare_resend():
+                if call.answer.reply.cut and await cuts.prepare_resend(call):
                     try:
                         edits = await call.admit()
                         continue
@@ -86,6 +87,7 @@ async def send(call: Call, sender: Sender, receiver: Receiver) -> Any:
             receiver.finish(error)
         raise
     finally:
+        call.sender, call.admission.can_edit = None, never  # a cycle would keep the prompt alive
         if active is not None and reset(ACTIVE, active) and context is not None:
             otel_context.detach(context)
 
@@ -117,7 +119,7 @@ async def _is_worth_repeating(call: Call, rejection: Rejection) -> bool:
     if not call.lowered:
         return False
     call.phase, call.answer.reply.cut, call.answer.reply.error = Phase.ANSWERED, True, None
-    if await call.prepare_resend():
+    if await cuts.prepare_resend(call):
         return True
     call.finish()
     if call.answer.stop is not None:

@@ -8,8 +8,8 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Sequence
 from time import time_ns
-from typing import NamedTuple
 
+from msgspec import Struct, field
 from opentelemetry.trace import INVALID_SPAN, Span
 
 from otel_budget._calls import traces
@@ -20,7 +20,7 @@ from otel_budget._usage import LineItem, Tokens
 _LATE_SPAN = 5 * 10**9  # nanoseconds by which a span that names its reply may start after the call has ended
 
 
-class Origin(NamedTuple):
+class Origin(Struct, frozen=True, gc=False):
     """Where a call was made."""
 
     owner: int  # as in `Scope`
@@ -31,17 +31,15 @@ class Origin(NamedTuple):
         return self.owner == other.owner and (self.trace_id == other.trace_id or not (self.trace_id and other.trace_id))
 
 
-class ChargedCall:
+class ChargedCall(Struct, gc=False):
     """A call that has been charged, and the tracers that have reported it."""
 
-    __slots__ = ("at", "charges", "origin", "priced", "reply_id", "tracers")
-
-    def __init__(
-        self, tracer: str, origin: Origin, reply_id: str | None, charges: Sequence[LineItem], priced: bool
-    ) -> None:
-        self.at, self.origin, self.reply_id, self.charges = time_ns(), origin, reply_id, charges
-        self.tracers: tuple[str, ...] = (tracer,)  # each reports a call once
-        self.priced = priced  # some span shows the cost
+    tracers: tuple[str, ...]  # each reports a call once
+    origin: Origin
+    reply_id: str | None
+    charges: Sequence[LineItem]
+    priced: bool  # some span shows the cost
+    at: int = field(default_factory=time_ns)
 
 
 _latest: deque[ChargedCall] = deque(maxlen=1_000)
@@ -52,7 +50,7 @@ def note_hooked(
 ) -> ChargedCall:
     """A hook has charged a call. `own` is its span, and `parent` and `scope` are those in which it was made."""
     origin = Origin(scope.owner, scope.trace_id)
-    charged_call = ChargedCall(names.SCOPE, origin, reply_id, charges, own is not INVALID_SPAN)
+    charged_call = ChargedCall((names.SCOPE,), origin, reply_id, charges, own is not INVALID_SPAN)
     _latest.append(charged_call)
     if not charged_call.priced and (node := traces.node_of(parent)) is not None and traces.is_model_call(parent):
         node.charged_calls += (charged_call,)
@@ -60,7 +58,7 @@ def note_hooked(
 
 
 def note_traced(tracer: str, origin: Origin, reply_id: str | None, charge: LineItem) -> None:
-    _latest.append(ChargedCall(tracer, origin, reply_id, (charge,), True))
+    _latest.append(ChargedCall((tracer,), origin, reply_id, (charge,), True))
 
 
 def recognise(

@@ -2,26 +2,30 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
+from msgspec import Struct
+
 from otel_budget._calls.admission import Admission
 from otel_budget._calls.failures import Rejection
 from otel_budget._formats.api import USEFUL_OUTPUT
-from otel_budget._formats.fields import NOTHING, Json
+from otel_budget._formats.fields import Json
 
 _MOST_SMALLER_TRIES = 3
 
 
-class Edits:
+class Edits(Struct):
     """The fields that we change in one call's request: its model, its maximum output and a stream's usage option."""
 
-    asks_for_usage = False
-    was_rejected = False
-    error_body = ""  # of the latest rejection, where the client's exception for it may not have that
-    _maximum_fields: Json = NOTHING
-    _smaller_tries = 0
-    _withdrew_usage = _tried_other_field = _ceiling_is_general = False
-
-    def __init__(self, admission: Admission) -> None:
-        self._admission = admission
+    _admission: Admission
+    asks_for_usage: bool = False
+    was_rejected: bool = False
+    error_body: str = ""  # of the latest rejection, where the client's exception for it may not have that
+    _maximum_fields: Iterable[str] = ()
+    _smaller_tries: int = 0
+    _withdrew_usage: bool = False
+    _tried_other_field: bool = False
+    _ceiling_is_general: bool = False
 
     def current(self) -> Json:
         """The fields to merge into the body for the attempt that has just been admitted."""
@@ -31,8 +35,8 @@ class Edits:
         if admission.maximum is not None:
             other_field = profile.other_max_field != self._tried_other_field
             maximum = admission.maximum + sizing.output_so_far
-            self._maximum_fields = api.with_maximum(request, sizing.endpoint, maximum, other_field)
-            edits = edits | self._maximum_fields
+            self._maximum_fields = fields = api.with_maximum(request, sizing.endpoint, maximum, other_field)
+            edits = edits | fields
         self.asks_for_usage = False
         if request.stream and not (self._withdrew_usage or profile.rejects_usage_option):
             asking = api.with_usage(request, sizing.endpoint)

@@ -7,11 +7,14 @@ from collections.abc import Mapping, Sequence
 from time import perf_counter
 from typing import Any
 
+from msgspec import Struct
 from opentelemetry import context as otel_context
 from opentelemetry.trace import INVALID_SPAN, Span, SpanKind, StatusCode, set_span_in_context
 
 from otel_budget._calls import evidence, traces
+from otel_budget._calls.admission import Admission
 from otel_budget._calls.answer import Answer
+from otel_budget._calls.limit_effects import count_lowered, count_resend
 from otel_budget._calls.openai_attributes import add_openai_attributes
 from otel_budget._calls.scope import Scope
 from otel_budget._calls.sizing import Sizing
@@ -26,105 +29,139 @@ from otel_budget._telemetry.prompt_hashes import PromptHashes
 from otel_budget._telemetry.sdk_versions import add_if_room
 from otel_budget._usage import LineItem
 from otel_budget._util.faults import guard
+from otel_budget._util.money import to_usd
+
+_MAX_TOKENS = "gen_ai.request.max_tokens"
+_CLIENT = SpanKind.CLIENT
 
 
-class CallSpan:
-    """A call's span and its standard metrics. With spans off or suppressed, `span` is the invalid one."""
+class CallSpan(Struct):
+    """A call's span and its standard metrics. With spans off or suppressed, `span` is the invalid one.
 
+    Its methods never raise an `Exception`.
+    """
+
+    _scope: Scope
+    _parent: Span
     span: Span = INVALID_SPAN
     context: otel_context.Context | None = None  # in which the span is current
     captured: dict[str, Any] | None = None  # the prompt, if the user asked for content
+    retry_cost: int = 0  # of the attempts that may have been billed but brought no reply
+    _resends: int = 0
+    _began: float = 0.0
     _hashes: PromptHashes | None = None
 
-    def __init__(self, scope: Scope, parent: Span) -> None:
-        self._scope, self._parent = scope, parent
-        self.began = perf_counter()
+    def start(self, admission: Admission, is_turn: bool) -> None:
+        """Start the span of a call that has been admitted."""
+        self._began = perf_counter()
+        with guard("starting a span"):
+            sizing, parent, settings = admission.sizing, self._parent, state.settings
+            context = otel_context.get_current()
+            if parent is not INVALID_SPAN:
+                traces.ensure_node(parent).mark_counted()
+                context = set_span_in_context(parent, context)
+            if settings.content_on_spans or settings.content_in_events:
+                self.captured = _captured_input(sizing)
+            if not settings.call_spans or (context and _is_suppressed(context)):
+                return
+            operation, request = sizing.api.operation, sizing.request
+            attributes = {
+                names.OPERATION: operation,
+                names.REQUEST_MODEL: request.model,
+                **sizing.endpoint.attributes,
+                **request.attributes,
+            }
+            if admission.prediction is not None:
+                attributes |= admission.prediction.attributes()
+            if maximum := admission.maximum or (request.lowerable and request.max_output):
+                attributes[_MAX_TOKENS] = maximum
+            if admission.asked_model:
+                attributes["otel_budget.fallback.from_model"] = admission.asked_model
+            if not (is_turn and sizing.api.turns):
+                attributes[names.IS_TURN] = False
+            if request.stream:
+                attributes["gen_ai.request.stream"] = True
+            if request.choices != 1:
+                attributes["gen_ai.request.choice.count"] = request.choices
+            if self._scope.name:
+                attributes[names.RUN_NAME] = self._scope.name
+            name = f"{operation} {request.model}" if request.model else operation
+            span = self.span = state.providers.call_starter()(name, context, _CLIENT, attributes)
+            traces.mark_as_our_call(span)
+            self.context = set_span_in_context(span, context)
+            if settings.hash_prompts and span.is_recording():
+                self._hashes = evidence.describe_prompt(sizing)
 
-    def start(self, sizing: Sizing, attributes: dict[str, Any]) -> None:
-        """`attributes` are added to those of the request."""
-        api, request, parent, settings = sizing.api, sizing.request, self._parent, state.settings
-        self.began = perf_counter()
-        if parent is not INVALID_SPAN:
-            traces.ensure_node(parent).mark_counted()
-        if settings.content_on_spans or settings.content_in_events:
-            self.captured = _captured_input(sizing)
-        context = otel_context.get_current()
-        if not settings.call_spans or (context and _is_suppressed(context)):
-            return
-        attributes = {
-            names.OPERATION: api.operation,
-            names.REQUEST_MODEL: request.model,
-            **sizing.endpoint.attributes,
-            **request.attributes,
-            **attributes,
-        }
-        if request.stream:
-            attributes["gen_ai.request.stream"] = True
-        if request.choices != 1:
-            attributes["gen_ai.request.choice.count"] = request.choices
-        if self._scope.name:
-            attributes[names.RUN_NAME] = self._scope.name
-        if parent is not INVALID_SPAN:
-            context = set_span_in_context(parent, context)
-        name = f"{api.operation} {request.model}".rstrip()
-        span = self.span = state.providers.call_starter()(name, context, SpanKind.CLIENT, attributes)
-        traces.mark_as_our_call(span)
-        self.context = set_span_in_context(span, context)
-        if settings.hash_prompts and span.is_recording():
-            self._hashes = evidence.describe_prompt(sizing)
+    def count_resend(self, cost: int, call_cost: int) -> None:
+        """Record that an answer was cut and is asked for again. `call_cost` is that of all the attempts so far."""
+        self._resends += 1
+        count_resend(self._scope, cost)
+        with guard("recording a resend"):
+            wasted = to_usd(call_cost - self.retry_cost)
+            self.span.set_attributes({names.RESENDS: self._resends, names.RESEND_COST: wasted})
 
     def end(
         self,
-        sizing: Sizing,
+        admission: Admission,
         answer: Answer,
         charges: Sequence[LineItem],
         tools: Sequence[str],
         error: BaseException | None,
     ) -> None:
-        """Never raises an `Exception`."""
+        """Record how the call ended, in the span and in the metrics, and end the span."""
         with guard("recording a call"):
+            sizing, reply, span = admission.sizing, answer.reply, self.span
             try:
-                self._record(sizing, answer, charges, tools, error)
+                if error is not None and isinstance(error, GeneratorExit):
+                    error = None
+                error = answer.stop or error
+                error_type = type(error).__qualname__ if error is not None else reply.error
+                seconds = perf_counter() - self._began
+                first_output = None if answer.first_output_at is None else answer.first_output_at - self._began
+                if admission.waited or admission.tight or admission.turn or self._resends or self.retry_cost:
+                    self._record_limits_and_retries(admission)
+                if span.is_recording() or self.captured is not None:
+                    attributes = ending_attributes(reply, charges, tools, error_type, answer.stop)
+                    if answer.streamed and not reply.finish_reasons and not reply.final:
+                        attributes[names.FINISH_REASONS] = ("error",)
+                    if first_output is not None:
+                        attributes["gen_ai.response.time_to_first_chunk"] = first_output
+                    if sizing.endpoint.provider == "openai":
+                        add_openai_attributes(attributes, sizing, reply)
+                    if self._hashes is not None:
+                        attributes[names.PROMPT] = evidence.as_attribute(self._hashes, sizing, reply, charges)
+                    span.set_attributes(attributes)
+                    if self.captured is not None:
+                        _add_content(span, sizing, reply, self.captured, attributes)
+                    if self._scope.attributes:
+                        add_run_attributes(span, self._scope.attributes)
+                    if error_type:
+                        set_failed(span, error, self.captured is not None)
+                if (metrics := state.providers.metrics()) is not None:
+                    priced = not charges[0].unpriced if charges else sizing.rates() is not None
+                    kind = sizing.api, sizing.endpoint, sizing.request.model, reply.model, error_type, priced
+                    exemplar = None
+                    if seconds > metrics.slowest:  # keeping every span of a batch alive would cost too much
+                        metrics.slowest, exemplar = seconds, self.context
+                    metrics.later(record_calls, kind, (seconds, first_output, charges, exemplar))
             finally:
-                self.span.end()
+                span.end()
 
-    def _record(
-        self,
-        sizing: Sizing,
-        answer: Answer,
-        charges: Sequence[LineItem],
-        tools: Sequence[str],
-        error: BaseException | None,
-    ) -> None:
-        reply, span = answer.reply, self.span
-        error = answer.stop or (None if isinstance(error, GeneratorExit) else error)
-        error_type = type(error).__qualname__ if error is not None else reply.error
-        seconds = perf_counter() - self.began
-        first_output = None if answer.first_output_at is None else answer.first_output_at - self.began
-        if span.is_recording() or self.captured is not None:
-            attributes = ending_attributes(reply, charges, tools, error_type, answer.stop)
-            if answer.streamed and not reply.finish_reasons and not reply.final:
-                attributes["gen_ai.response.finish_reasons"] = ("error",)
-            if first_output is not None:
-                attributes["gen_ai.response.time_to_first_chunk"] = first_output
-            if sizing.endpoint.provider == "openai":
-                add_openai_attributes(attributes, sizing, reply)
-            if self._hashes is not None:
-                attributes[names.PROMPT] = evidence.as_attribute(self._hashes, sizing, reply, charges)
-            span.set_attributes(attributes)
-            if self.captured is not None:
-                _add_content(span, sizing, reply, self.captured, attributes)
-            if self._scope.attributes:
-                add_run_attributes(span, self._scope.attributes)
-            if error_type:
-                set_failed(span, error, self.captured is not None)
-        if (metrics := state.providers.metrics()) is not None:
-            priced = not charges[0].unpriced if charges else sizing.rates() is not None
-            kind = sizing.api, sizing.endpoint, sizing.request.model, reply.model, error_type, priced
-            exemplar = None
-            if seconds > metrics.slowest:  # keeping every span of a batch alive would cost more than it is worth
-                metrics.slowest, exemplar = seconds, self.context
-            metrics.later(record_calls, kind, (seconds, first_output, charges, exemplar))
+    def _record_limits_and_retries(self, admission: Admission) -> None:
+        attributes: dict[str, Any] = {}
+        if admission.waited:
+            attributes[names.WAIT] = admission.waited
+        if admission.tight is not None:
+            attributes[names.LOWERED] = True
+            count_lowered(self._scope)
+        if admission.turn is not None and admission.turn.is_last:
+            attributes[names.WRAPPED_UP] = True
+        request = admission.sizing.request
+        if maximum := admission.maximum or (request.lowerable and request.max_output):
+            attributes[_MAX_TOKENS] = maximum
+        if self.retry_cost:
+            attributes[names.RETRY_COST] = to_usd(self.retry_cost)
+        self.span.set_attributes(attributes)
 
 
 def _captured_input(sizing: Sizing) -> dict[str, Any]:
@@ -146,7 +183,7 @@ def ending_attributes(
     if reply.model:
         attributes[names.RESPONSE_MODEL] = reply.model
     if reply.finish_reasons:
-        attributes["gen_ai.response.finish_reasons"] = reply.finish_reasons
+        attributes[names.FINISH_REASONS] = reply.finish_reasons
     if tools:
         attributes["otel_budget.tools"] = tools
     if error_type:

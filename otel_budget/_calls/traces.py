@@ -109,7 +109,7 @@ def ensure_node(span: Span, parent: Span | None = None) -> Node:
 
 
 def mark_as_our_call(span: Span) -> None:
-    if hasattr(span, "__dict__"):  # on every call, and cheaper than suppressing the error
+    if type(span).__dictoffset__:  # it can take attributes; asking for its `__dict__` would make it slower
         setattr(span, _NODE, _OUR_CALL)
 
 

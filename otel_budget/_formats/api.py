@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 from enum import Enum
 from typing import Any, ClassVar
+
+from msgspec import Struct, field
 
 from otel_budget._formats.endpoint import Endpoint
 from otel_budget._formats.fields import Json
@@ -19,8 +20,7 @@ USEFUL_OUTPUT = 256
 _WORD = 16  # characters
 
 
-@dataclass(slots=True)
-class Request:
+class Request(Struct, gc=False):
     """What a request asks for, as far as it bears on the cost and the span."""
 
     body: Json
@@ -57,8 +57,8 @@ class Part:
         return "".join(self.pieces)
 
 
-class Reply:
-    """What is known of a reply so far. Fields start as class defaults, since most stay that way."""
+class Reply(Struct, gc=False):
+    """What is known of a reply so far."""
 
     id: str | None = None
     model: str | None = None
@@ -83,9 +83,7 @@ class Reply:
     conversation: str | None = None
     continuation: int | None = None  # the answer is not complete, and a request with this goes on with it
     usage: Json | None = None  # for readers that merge it over several events
-
-    def __init__(self) -> None:
-        self.parts: dict[object, Part] = {}
+    parts: dict[object, Part] = field(default_factory=dict)
 
     def part(self, key: object, kind: str, choice: int = 0) -> Part:
         part = self.parts.get(key)
@@ -154,12 +152,13 @@ class Api:
     def read_request(self, body: Json) -> Request:
         model = body.get("model")
         request = Request(body, model if isinstance(model, str) else "", {}, body.get("stream") is True)
-        for field, value in body.items():
-            if field in self.span_fields:
-                name, kind = self.span_fields[field]
+        span_fields, max_fields = self.span_fields, self.max_fields
+        for name, value in body.items():
+            if name in span_fields:
+                attribute, kind = span_fields[name]
                 if (value := _as_attribute(value, kind)) is not None:
-                    request.attributes[name] = value
-            elif field in self.max_fields and isinstance(value, (int, float)) and 0 < value < 2**62:
+                    request.attributes[attribute] = value
+            elif name in max_fields and isinstance(value, (int, float)) and 0 < value < 2**62:
                 request.max_output = max(int(value), request.max_output or 0)
         return request
 
@@ -168,7 +167,7 @@ class Api:
 
     def with_maximum(self, request: Request, endpoint: Endpoint, tokens: int, other_field: bool = False) -> Json:
         """The edits that limit each answer to `tokens`. `other_field` is set when the host rejected the first try."""
-        stated = [field for field in self.max_fields if request.body.get(field) is not None]
+        stated = [name for name in self.max_fields if request.body.get(name) is not None]
         return dict.fromkeys(stated or self.max_fields[:1], tokens)
 
     def with_model(self, model: str) -> Json:

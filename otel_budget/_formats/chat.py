@@ -9,7 +9,6 @@ from otel_budget._formats.api import USEFUL_OUTPUT, Api, Event, Reply, Request
 from otel_budget._formats.endpoint import Endpoint
 from otel_budget._formats.fields import Json, as_arguments, as_count, as_object, as_objects, as_text, error_code
 from otel_budget._formats.openai_usage import read_head, read_options, read_usage, survey_tools
-from otel_budget._formats.prompt import Prompt
 
 _SEND_USAGE_UNASKED = {"deepseek", "groq", "mistral_ai", "together", "huggingface", "openrouter", "cerebras"}
 _LEAST_OUTPUT_FIELDS = frozenset(("thinking", "reasoning", "thinking_budget", "min_tokens"))
@@ -20,6 +19,7 @@ _NEW_FIELD_MODELS = re.compile(r"(^|/)(o\d|gpt-[5-9])")
 
 class Chat(Api):
     stores_context = False
+    survey = staticmethod(survey_tools)
     max_fields: tuple[str, ...] = ("max_tokens", "max_completion_tokens")
 
     def read_request(self, body: Json) -> Request:
@@ -33,9 +33,6 @@ class Chat(Api):
         if "response_format" in body or "service_tier" in body:
             read_options(request, body.get("response_format"))
         return request
-
-    def survey(self, request: Request, prompt: Prompt) -> None:
-        survey_tools(request, prompt)
 
     def with_maximum(self, request: Request, endpoint: Endpoint, tokens: int, other_field: bool = False) -> Json:
         if request.max_output is not None:

@@ -7,7 +7,7 @@ import re
 from enum import Enum
 from typing import Any
 
-from pydantic_core import from_json
+import msgspec
 
 Json = dict[str, Any]
 
@@ -27,8 +27,11 @@ _ERROR_CODE = re.compile(r"[\w.-]{1,64}")
 def parse_json(content: bytes) -> Any:
     """What `json.loads` gives, only sooner, or None."""
     try:
-        return from_json(content)
-    except ValueError:  # json also takes a BOM, and half of a surrogate pair, which cut answers end in
+        return msgspec.json.decode(content)
+    except (
+        ValueError,
+        RecursionError,
+    ):  # json also takes a BOM, NaN, and the half of a surrogate pair that ends a cut answer
         try:
             return json.loads(content)
         except (ValueError, RecursionError):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
@@ -88,11 +87,10 @@ class Conversation:
         self._correction = self._correction.plus(Size(tokens.output, units.get("output_audio_tokens", 0)))
 
 
-@dataclass(slots=True)
 class VoiceRequest(Request):
     """One response in a conversation that the provider keeps. The body has only what this response adds to it."""
 
-    context: Size = Size()  # noqa: RUF009
+    context: Size = Size()
     fees: int = 0  # nanodollars
     searches: int = 0
     reads_conversation: bool = True  # and nothing else

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import base64
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from operator import itemgetter
 from typing import Any
 
 import orjson
+from msgspec import Struct, field
 
 from otel_budget._formats.attachments import MOST_DOCUMENT_TOKENS, document_tokens, picture_size
 from otel_budget._formats.density import estimate_tokens, template_tokens, utf8_size
@@ -25,6 +27,7 @@ SEARCHES = 3
 _LOWEST_BYTE_RATE = 4_000
 _AUDIO_BYTES_IN_A_TOKEN = _LOWEST_BYTE_RATE // 32  # at 32 tokens a second
 _MESSAGE_TOKENS = 8
+_CONTENT = itemgetter("content")
 _DETAILS = {"low": "low", "high": "high", "ultra_high": "ultra_high", "MEDIA_RESOLUTION_ULTRA_HIGH": "ultra_high"}
 # The parts that agents' conversations are mostly made of, spared the search for a special case.
 _PLAIN_PARTS = frozenset(
@@ -32,25 +35,23 @@ _PLAIN_PARTS = frozenset(
 )
 
 
-class Prompt:
+class Prompt(Struct, gc=False):
     """Collects the parts of a request that are billed as input, and says how many tokens they make.
 
     `weigh_part` is the wire format's function for parts that are not plain text. It returns whether it added the part.
     """
 
-    long_cache = False  # asks for the costlier one-hour cache
-    open_ended = False  # the provider adds input of its own
-    images = 0  # pictures whose data is not at hand, unlike those in `pictures`
-    allowance = 0  # tokens for what cannot be counted
-    fees = 0  # nanodollars
+    weigh_part: Callable[[Json, Prompt], bool]
+    texts: list[str] = field(default_factory=list)
+    documents: list[str | bytes] = field(default_factory=list)
+    pictures: list[Json] = field(default_factory=list)
+    framing: int = 0  # tokens around the text
+    long_cache: bool = False  # asks for the costlier one-hour cache
+    open_ended: bool = False  # the provider adds input of its own
+    images: int = 0  # pictures whose data is not at hand, unlike those in `pictures`
+    allowance: int = 0  # tokens for what cannot be counted
+    fees: int = 0  # nanodollars
     units: dict[str, float] | None = None
-
-    def __init__(self, weigh_part: Callable[[Json, Prompt], bool]) -> None:
-        self.texts: list[str] = []
-        self.documents: list[str | bytes] = []
-        self.pictures: list[Json] = []
-        self.framing = 0  # tokens around the text
-        self._weigh_part = weigh_part
 
     @classmethod
     def merged(cls, prompts: Iterable[Prompt]) -> Prompt:
@@ -68,7 +69,7 @@ class Prompt:
     def add(self, value: Any) -> None:
         """Add any part of a request. Only lists and mappings are iterated, so the caller's generators are safe."""
         if type(value) is dict:
-            if self._weigh_part(value, self):
+            if self.weigh_part(value, self):
                 return
             self.framing += 2 * len(value)
             value = value.values()
@@ -91,9 +92,8 @@ class Prompt:
     def add_messages(self, messages: Any) -> None:
         """Add a conversation more quickly than `add` does. After this, `bound` is right but `estimate` is too high."""
         try:  # most conversations are only roles and text
-            texts = [message["content"] for message in messages if len(message) == 2] if type(messages) is list else ()
-            if texts and len(texts) == len(messages):
-                self.framing += utf8_size("".join(texts)) + _MESSAGE_TOKENS * len(texts)
+            if type(messages) is list and sum(map(len, messages)) == 2 * len(messages):
+                self.framing += utf8_size("".join(map(_CONTENT, messages))) + _MESSAGE_TOKENS * len(messages)
                 return
         except (TypeError, KeyError):
             pass

@@ -14,7 +14,7 @@ from otel_budget._prices.catalog import Variant
 from otel_budget._prices.rates import Rates
 
 _DATE_SUFFIX = re.compile(r"[-@](\d{4}-\d{2}-\d{2}|\d{8})$")
-_CACHE_SECONDS = 60  # prices change at set times, which all fall on a full minute
+_CACHE_SECONDS = 60.0  # prices change at set times, which all fall on a full minute
 _CACHE_SIZE = 4096
 _FEE_KEYS = ("web_searches_kcount", "storage_searches_kcount")
 _AZURE_ROUTER = re.compile(r"model[-_]router", re.IGNORECASE)
@@ -27,7 +27,7 @@ class PriceList:
     def __init__(self, user: UserPrices) -> None:
         self._user = user
         self._cache: dict[tuple[str, str, str | None, Variant], Rates | None] = {}
-        self._minute = 0.0
+        self._cached_since = 0.0
         for model, target in user.items():
             if isinstance(target, str) and self.find("", model) is None:
                 raise SettingError(f"prices[{model!r}] is an alias of {target!r}, which has no price")
@@ -37,9 +37,8 @@ class PriceList:
 
     def for_reply(self, url: str, requested: str, served: str | None, variant: Variant = ()) -> Rates | None:
         """The user's price under either name, or else the list price of the model that answered."""
-        minute = time.time() // _CACHE_SECONDS
-        if minute != self._minute:
-            self._minute, self._cache = minute, {}
+        if not 0.0 <= (now := time.time()) - self._cached_since < _CACHE_SECONDS:
+            self._cached_since, self._cache = now - now % _CACHE_SECONDS, {}
         key = url, requested, served, variant
         try:
             return self._cache[key]

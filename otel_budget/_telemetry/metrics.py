@@ -7,6 +7,7 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import chain
 from operator import attrgetter, itemgetter
 from typing import Any
 
@@ -168,14 +169,20 @@ class Metrics:
 
     def count_charges(self, charges: Sequence[LineItem], provider: str, run_labels: Labels) -> None:
         """Add charges to the cost and token counters."""
-        for charge in charges:
-            labels = run_labels
-            if charge.tool is not None:
-                labels += ((names.TOOL_NAME, self.bounded(names.TOOL_NAME, charge.tool)),)
-            self.later(Metrics._add_charges, (provider, charge.model, charge.source, charge.unpriced, labels), charge)
+        self.later(Metrics._add_charges, (provider, run_labels), charges)
 
-    def _add_charges(self, kind: tuple[str, str, str | None, bool, Labels], charges: list[LineItem]) -> None:
-        provider, model, source, unpriced, run_labels = kind
+    def _add_charges(self, kind: tuple[str, Labels], calls: list[Sequence[LineItem]]) -> None:
+        alike: defaultdict[tuple[Any, ...], list[LineItem]] = defaultdict(list)
+        for charge in chain.from_iterable(calls):
+            alike[charge.model, charge.source, charge.unpriced, charge.tool].append(charge)
+        for charges in alike.values():
+            self._add_to_series(*kind, charges)
+
+    def _add_to_series(self, provider: str, run_labels: Labels, charges: list[LineItem]) -> None:
+        """Add charges that have the same labels."""
+        model, source, unpriced, tool = charges[0].model, charges[0].source, charges[0].unpriced, charges[0].tool
+        if tool is not None:
+            run_labels += ((names.TOOL_NAME, self.bounded(names.TOOL_NAME, tool)),)
         origin = names.COST_SOURCE, source or "none"
         key: Labels = (
             (names.PROVIDER, self.bounded(names.PROVIDER, provider)),

@@ -6,6 +6,8 @@ import logging
 import traceback
 from types import TracebackType
 
+from msgspec import Struct
+
 log = logging.getLogger("otel_budget")
 
 reraise = False  # the test suite turns this on, so that the guard cannot hide a bug
@@ -13,25 +15,22 @@ _logged: set[object] = set()
 _MOST_NOTICES = 1000
 
 
-class guard:
+class guard(Struct, gc=False):
     """Logs an exception in its `with` block, and lets the caller's work go on.
 
     It is for telemetry and housekeeping only. Code that enforces a limit handles its own faults, by refusing the call
     or charging its hold.
     """
 
-    __slots__ = ("_doing",)
-
-    def __init__(self, doing: str) -> None:
-        self._doing = doing
+    doing: str
 
     def __enter__(self) -> None:
         pass
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> bool:
-        if not isinstance(error, Exception):
+        if error is None or not isinstance(error, Exception):
             return False
-        report_fault(self._doing, error)
+        report_fault(self.doing, error)
         return True
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import logging
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 import wrapt
@@ -21,20 +21,36 @@ _registered: set[str] = set()  # the modules for which wrapt holds a hook of our
 
 
 def patch(owner: Any, name: str, wrapper: Wrapper) -> None:
-    """Wrap a method or a module's function, once. Raises `AttributeError` if it is not there."""
+    """Wrap a method or a module's function in a wrapt wrapper, once. Raises `AttributeError` if it is not there."""
+    _install(owner, name, wrapper, lambda kind: wrapt.FunctionWrapper(vars(kind)[name], wrapper))
+
+
+def decorate(owner: type, name: str, decorator: Callable[[Any], Any]) -> None:
+    """Like `patch`, but replace a method by `decorator(method)`. It is quicker, for methods in every call."""
+
+    def decorated(kind: type) -> Any:
+        method = getattr(kind, name)
+        replacement: Any = wraps(method)(decorator(method))
+        replacement._self_wrapper = decorator  # as wrapt marks its own
+        return replacement
+
+    _install(owner, name, decorator, decorated)
+
+
+def _install(owner: Any, name: str, wrapper: object, wrap_method_of: Callable[[Any], Any]) -> None:
     # Another package that takes its own patch off may take ours with it.
     if (owner, name) in _patches and vars(owner).get(name) is not _patches[owner, name][1]:
         return
     if name not in vars(owner):
         raise AttributeError(f"{getattr(owner, '__name__', owner)}.{name} is not where it used to be")
     original = vars(owner)[name]
-    _replace(owner, name, wrapper)
+    _replace(owner, name, wrap_method_of(owner))
     # Another tracer may have copied the method onto a subclass, which then never calls the base class's.
     for subclass in _subclasses(owner) if isinstance(owner, type) else ():
         copy = vars(subclass).get(name)
         copied = copy is not None and inspect.unwrap(copy) is inspect.unwrap(original)
         if copied and (subclass, name) not in _patches and not _contains(copy, wrapper):
-            _replace(subclass, name, wrapper)
+            _replace(subclass, name, wrap_method_of(subclass))
 
 
 def on_import(module: str, install: Callable[[Any], object]) -> None:
@@ -79,14 +95,13 @@ def unpatch_all() -> None:
             del _patches[owner, name]
 
 
-def _replace(owner: Any, name: str, wrapper: Wrapper) -> None:
+def _replace(owner: Any, name: str, ours: Any) -> None:
     original = vars(owner)[name]
-    ours = wrapt.FunctionWrapper(original, wrapper)
     setattr(owner, name, ours)
     _patches[owner, name] = ours, original
 
 
-def _contains(function: Any, wrapper: Wrapper) -> bool:
+def _contains(function: Any, wrapper: object) -> bool:
     while function is not None:
         if getattr(function, "_self_wrapper", None) is wrapper:
             return True

@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import asyncio
 import threading
-from collections.abc import Callable, Coroutine
+import types
+from collections.abc import Callable, Coroutine, Generator
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 
 
 def run_sync(steps: Coroutine[Any, Any, T]) -> T:
-    try:
-        steps.send(None)
-    except StopIteration as end:
-        result: T = end.value
-        return result
-    raise AssertionError("a sync call tried to suspend")
+    """Run a coroutine that never suspends, and return its result."""
+    [result] = _yield_result(steps)  # quicker than to catch the StopIteration of `steps.send(None)`
+    return result
+
+
+@types.coroutine
+def _yield_result(steps: Coroutine[Any, Any, T]) -> Generator[T, None, None]:
+    yield (yield from steps)
 
 
 running_loop: Callable[[], asyncio.AbstractEventLoop | None] = asyncio._get_running_loop

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Awaitable
+from contextvars import ContextVar
 from typing import Any, NoReturn
 from urllib.parse import quote
 
 from otel_budget._adapters.http import bodies, replies, results, signatures
 from otel_budget._adapters.http.client import Edited, HttpRequest
-from otel_budget._adapters.http.layers import SENDING, UpperLayer, upper_layer
+from otel_budget._adapters.http.layers import UpperLayer, upper_layer
 from otel_budget._adapters.http.recognition import Target, looks_like_model_request, recognise, target_of
 from otel_budget._adapters.http.sdk_call import Hint, Refusal, SdkCall, current_sdk_call, inside_sdk
 from otel_budget._calls import attempts, failures, own_endpoint
 from otel_budget._calls.answer import Answer, Receiver
-from otel_budget._calls.call import Call, Phase, never, refuse_if_limited
+from otel_budget._calls.call import UNANSWERED, Call, Phase, refuse_if_limited
 from otel_budget._calls.deferred.batch_size import BatchSizing
 from otel_budget._calls.deferred.jobs import Job
 from otel_budget._calls.scope import here, watching
@@ -33,6 +35,7 @@ from otel_budget._util.faults import report_fault
 
 _RESULTS_APIS: dict[Api, Api] = {RESPONSES: STORED_RESPONSE, INTERACTIONS: STORED_INTERACTION}
 _TIER_HEADERS = "x-vertex-ai-llm-shared-request-type", "x-amzn-bedrock-service-tier"
+_ATTEMPT: ContextVar[object] = ContextVar("otel_budget_attempt", default=None)  # the one that this code is inside
 
 
 def may_matter(method: str, target: str) -> bool:
@@ -89,6 +92,7 @@ class Exchange(UpperLayer):
     _edited: Edited | None = None  # the latest attempt, if it differs from the caller's request
     _handed_down: Edited | None = None  # the same, when it was given to the client
     _signer: Any = None
+    _attempt: object = None  # the request that a lower layer has in flight
 
     def __init__(self, request: HttpRequest, target: Target, hint: Hint | None, sdk: SdkCall | None) -> None:
         self._request, self._target, self._hint, self.sdk = request, target, hint, sdk
@@ -108,7 +112,6 @@ class Exchange(UpperLayer):
         if receiver is None:
             return await request.send(None), None
         call = self.call
-        token = SENDING.set(self)
         try:
             response = await attempts.send(call, self, receiver)
         except ErrorAgent as error:
@@ -116,10 +119,7 @@ class Exchange(UpperLayer):
         except Exception as error:
             self._fail(identity, call, receiver, error)
             raise
-        finally:
-            reset(SENDING, token)
-            call.admission.can_edit = never  # a cycle would keep the prompt alive
-        if call.phase in (Phase.FAILED, Phase.LOST):
+        if call.phase in UNANSWERED:
             self._fail(identity, call, receiver, None)
         elif sdk is not None and sdk.lends_reply and call.answer.document is not None:
             sdk.lend(response, call.answer.document)
@@ -142,10 +142,10 @@ class Exchange(UpperLayer):
     def status(self, response: Any) -> int:
         return self._request.status(response)
 
-    async def receive(self, response: Any, receiver: Receiver) -> Any:
+    def receive(self, response: Any, receiver: Receiver) -> Awaitable[Any]:
         endpoint = self._target.endpoint
         reads_headers = not endpoint.known or endpoint.provider == "aws.bedrock"
-        return await replies.receive(self._request, response, receiver, self._request.wants_stream, reads_headers)
+        return replies.receive(self._request, response, receiver, self._request.wants_stream, reads_headers)
 
     async def read_error(self, response: Any) -> tuple[Any, str]:
         response, content = await self._request.read(response)
@@ -158,14 +158,22 @@ class Exchange(UpperLayer):
 
     async def send_admitted(self, send: Any, native: object) -> Any:
         request = self._request
-        response = await self.send_attempt(send, native, request.is_async, request.status)
-        if self._edited is not None and failures.is_rejection(request.status(response)):
+        self._attempt = native
+        try:
+            response = await send(native) if request.is_async else send(native)
+        except BaseException as error:
+            self.call.attempt_failed(error)
+            raise
+        finally:
+            self._attempt = None
+        self.call.attempt_answered(status := request.status(response))
+        if self._edited is not None and failures.is_rejection(status):
             response, self.call.edits.error_body = await self.read_error(response)  # before an event hook raises
         return response
 
     def is_sending(self, request: HttpRequest) -> bool:
-        if self.has_parallel_attempt():
-            return False
+        if self._attempt is not None and self._attempt is not _ATTEMPT.get():
+            return False  # a call holds for one attempt at a time, so a copy that is sent beside it is another call
         content, body = request.content_at_hand(), None
         if content is None:
             is_same = request.target == (self._handed_down or self._request).target
@@ -193,7 +201,17 @@ class Exchange(UpperLayer):
                 await call.admit(unchanged=True)
         is_stale = is_ours and self._edited is not self._handed_down
         edited = (self._edited or self._apply({})) if is_stale else None
-        return await request.deliver(await self.send_attempt(request.send, edited, True, request.status))
+        enclosing, self._attempt, token = self._attempt, request, _ATTEMPT.set(request)
+        try:
+            response = await request.send(edited)
+        except BaseException as error:
+            call.attempt_failed(error)
+            raise
+        finally:
+            self._attempt = enclosing
+            reset(_ATTEMPT, token)
+        call.attempt_answered(request.status(response))
+        return await request.deliver(response)
 
     async def read_body(self) -> None:
         request = self._request

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import sys
 import weakref
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Coroutine, Iterator, Mapping
 from contextlib import suppress
 from functools import cache, lru_cache, partial
+from types import MethodType
 from typing import Any
 
 from otel_budget._adapters.http.bodies import Form, Replay, failing, failing_async, form_of
 from otel_budget._adapters.http.client import Edited, HttpRequest
 from otel_budget._adapters.http.exchange import intercept, may_matter
-from otel_budget._adapters.http.layers import SENDING
+from otel_budget._adapters.http.layers import upper_layer
 from otel_budget._calls.streams.body import StreamBody
 from otel_budget._calls.streams.compressed import GzipReader
 from otel_budget._calls.streams.reader import StreamReader
-from otel_budget._util.patch import Args, patch
+from otel_budget._util.patch import decorate
 from otel_budget._util.sync import run_sync
 
 _FRAMING_HEADERS = "content-encoding", "content-length"
@@ -25,36 +26,61 @@ _FRAMING_HEADERS = "content-encoding", "content-length"
 def install(module_name: str) -> None:
     """The client is where a mock transport can be seen, and the transport is where retries can."""
     httpx = sys.modules[module_name]
-    patch(httpx.Client, "send", partial(_hook, httpx, False, False))
-    patch(httpx.AsyncClient, "send", partial(_hook, httpx, True, False))
-    patch(httpx.HTTPTransport, "handle_request", partial(_transport_hook, httpx))
-    patch(httpx.AsyncHTTPTransport, "handle_async_request", partial(_transport_hook_async, httpx))
+    decorate(httpx.Client, "send", partial(_around_send, httpx))
+    decorate(httpx.AsyncClient, "send", partial(_around_async_send, httpx))
+    decorate(httpx.HTTPTransport, "handle_request", partial(_around_transport, httpx))
+    decorate(httpx.AsyncHTTPTransport, "handle_async_request", partial(_around_async_transport, httpx))
 
 
-def _hook(
-    httpx: Any, is_async: bool, is_transport: bool, wrapped: Any, _client: Any, args: Args, kwargs: dict[str, Any]
-) -> Any:
-    request: Any = args[0] if args else kwargs.get("request")
-    if not isinstance(request, httpx.Request) or not may_matter(
-        request.method, target := request.url.raw_path.decode()
-    ):
-        return wrapped(*args, **kwargs)
-    steps = intercept(HttpxRequest(httpx, request, target, wrapped, kwargs, is_async, is_transport))
-    return steps if is_async else run_sync(steps)
+def _around_send(httpx: Any, method: Any) -> Any:
+    def send(client: Any, request: Any, **options: Any) -> Any:
+        ours = _possible_call(httpx, method, client, request, options)
+        return method(client, request, **options) if ours is None else run_sync(intercept(ours))
+
+    return send
 
 
-def _transport_hook(httpx: Any, wrapped: Any, transport: Any, args: Args, kwargs: dict[str, Any]) -> Any:
-    """Nearly always this is the first attempt of a call that `send` has just admitted, and only its outcome matters."""
-    if args and (upper := SENDING.get()) is not None and upper.has_admitted(args[0]):
-        return run_sync(upper.send_admitted(wrapped, args[0]))
-    return _hook(httpx, False, True, wrapped, transport, args, kwargs)
+def _around_async_send(httpx: Any, method: Any) -> Any:
+    async def send(client: Any, request: Any, **options: Any) -> Any:
+        ours = _possible_call(httpx, method, client, request, options, is_async=True)
+        return await (method(client, request, **options) if ours is None else intercept(ours))
+
+    return send
 
 
-async def _transport_hook_async(httpx: Any, wrapped: Any, transport: Any, args: Args, kwargs: dict[str, Any]) -> Any:
-    """It decides only when it is awaited, since a caller may make several coroutines and run them together."""
-    if args and (upper := SENDING.get()) is not None and upper.has_admitted(args[0]):
-        return await upper.send_admitted(wrapped, args[0])
-    return await _hook(httpx, True, True, wrapped, transport, args, kwargs)
+def _around_transport(httpx: Any, method: Any) -> Any:
+    def handle_request(transport: Any, request: Any) -> Any:
+        steps = _at_transport(httpx, method, transport, request, False)
+        return method(transport, request) if steps is None else run_sync(steps)
+
+    return handle_request
+
+
+def _around_async_transport(httpx: Any, method: Any) -> Any:
+    async def handle_async_request(transport: Any, request: Any) -> Any:
+        return await (_at_transport(httpx, method, transport, request, True) or method(transport, request))
+
+    return handle_async_request
+
+
+def _at_transport(
+    httpx: Any, method: Any, transport: Any, request: Any, is_async: bool
+) -> Coroutine[Any, Any, Any] | None:
+    """Return the coroutine that sends this request, or None if it is no model call."""
+    if (upper := upper_layer()) is not None and upper.has_admitted(request):  # as it nearly always has
+        return upper.send_admitted(MethodType(method, transport), request)
+    if (ours := _possible_call(httpx, method, transport, request, {}, is_async)) is None:
+        return None
+    ours.is_lower_layer = True
+    return intercept(ours)
+
+
+def _possible_call(
+    httpx: Any, method: Any, owner: Any, request: Any, options: dict[str, Any], is_async: bool = False
+) -> HttpxRequest | None:
+    if isinstance(request, httpx.Request) and may_matter(request.method, target := request.url.raw_path.decode()):
+        return HttpxRequest(httpx, request, target, MethodType(method, owner), options, is_async)
+    return None
 
 
 @lru_cache(maxsize=256)
@@ -67,13 +93,12 @@ class HttpxRequest(HttpRequest):
     """A request at `Client.send` or at the default transport."""
 
     def __init__(
-        self, httpx: Any, request: Any, target: str, send: Any, options: dict[str, Any], is_async: bool, lower: bool
+        self, httpx: Any, request: Any, target: str, send: Any, options: dict[str, Any], is_async: bool
     ) -> None:
         url = request.url
         self.method, self.origin, self.target = request.method, _origin(url.scheme, url.raw_host, url.port), target
-        self.native, self.is_async, self.is_lower_layer = request, is_async, lower
+        self.native, self.is_async = request, is_async
         self._httpx, self._send, self._options = httpx, send, options
-        options.pop("request", None)
 
     def header(self, name: str) -> str:
         value: str = self.native.headers.get(name, "")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextvars import ContextVar
+from types import MethodType
 from typing import Any, NamedTuple
 
 from otel_budget._calls.answer import Answer, Receiver
@@ -86,7 +87,7 @@ class SdkCall:
 
     def lend(self, response: Any, document: Any) -> None:
         """Until the method returns, the response's `json()` gives the document that we have already parsed."""
-        if self._lent_to is None and "json" not in vars(response):
+        if self._lent_to is None and type(response.json) is MethodType:
             response.json, self._lent_to = lambda: document, response
 
     def end_failed(self, error: BaseException | None) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 
 from otel_budget._adapters.http.bodies import as_bytes
 from otel_budget._adapters.http.client import HttpRequest
-from otel_budget._adapters.http.layers import SENDING, UpperLayer, upper_layer
+from otel_budget._adapters.http.layers import UpperLayer, upper_layer
 from otel_budget._calls import attempts, failures
 from otel_budget._calls.answer import Receiver
 from otel_budget._calls.call import Call, Phase, refuse_if_limited
@@ -28,7 +28,6 @@ from otel_budget._formats.endpoint import endpoint_at
 from otel_budget._formats.fields import Json, as_object, merged, parse_json
 from otel_budget._formats.jobs import JOB
 from otel_budget._prices import catalog
-from otel_budget._util.context import reset
 from otel_budget._util.faults import guard
 from otel_budget._util.patch import Args, for_both, patch
 from otel_budget._util.sync import drive
@@ -82,13 +81,8 @@ class _Operation(UpperLayer):
             refuse_if_limited(scope, "", fault)
             return await self.send({})
         self.call = Call(sizing, scope, parent, self._is_async, lambda: True)
-        upper = upper_layer()
-        self.call.admission.may_wait = upper is None
-        token = SENDING.set(self)
-        try:
-            return await attempts.send_once(self.call, self)
-        finally:
-            reset(SENDING, token)
+        self.call.admission.may_wait = upper_layer() is None
+        return await attempts.send_once(self.call, self)
 
     async def send(self, edits: Json) -> Any:
         result = self._send(self.name, self._edited(edits))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import sys
+from collections.abc import Coroutine
 from functools import lru_cache
 from typing import Any
 
@@ -14,62 +15,77 @@ from otel_budget._calls.call import Call
 from otel_budget._calls.scope import watching
 from otel_budget._calls.state import state
 from otel_budget._formats.routes import api_for
+from otel_budget._telemetry import names
 from otel_budget._util.faults import guard
-from otel_budget._util.patch import Args, for_both, patch
+from otel_budget._util.patch import Args, decorate
 from otel_budget._util.sync import run_sync
-
-_CONVERSATION_ID = "gen_ai.conversation.id"
 
 
 def install(sdk: str) -> None:
     module = importlib.import_module(f"{sdk}._base_client")
-    patch(module.SyncAPIClient, "request", _REQUEST[False])
-    patch(module.AsyncAPIClient, "request", _REQUEST[True])
-    patch(module.BaseClient, "_build_request", _note_body)
+    decorate(module.SyncAPIClient, "request", _around_request)
+    decorate(module.AsyncAPIClient, "request", _around_async_request)
+    decorate(module.BaseClient, "_build_request", _noting_body)
 
 
 @lru_cache(maxsize=64)
 def _hint(client_type: type) -> Hint:
-    names = [kind.__name__ for kind in client_type.__mro__]
-    if "BaseAzureClient" in names:
+    bases = [kind.__name__ for kind in client_type.__mro__]
+    if "BaseAzureClient" in bases:
         return Hint("azure.ai.openai")
-    package = client_type.__mro__[names.index("BaseClient")].__module__.partition(".")[0]
+    package = client_type.__mro__[bases.index("BaseClient")].__module__.partition(".")[0]
     return Hint("gcp.gemini" if package == "google" else package)
 
 
-def _request(is_async: bool, wrapped: Any, client: Any, args: Args, kwargs: dict[str, Any]) -> Any:
-    if not watching():
-        return wrapped(*args, **kwargs)
+def _around_request(method: Any) -> Any:
+    def request(*args: Any, **kwargs: Any) -> Any:
+        return run_sync(_as_sdk_call(method, args, kwargs, False)) if watching() else method(*args, **kwargs)
+
+    return request
+
+
+def _around_async_request(method: Any) -> Any:
+    async def request(*args: Any, **kwargs: Any) -> Any:
+        return await (_as_sdk_call(method, args, kwargs, True) if watching() else method(*args, **kwargs))
+
+    return request
+
+
+def _as_sdk_call(method: Any, args: Args, kwargs: dict[str, Any], is_async: bool) -> Coroutine[Any, Any, Any]:
+    client = args[0]
     call = SdkCall(_hint(client.__class__))
     call.lends_reply = True
     if getattr(client, "_tracer", None) is not None:
         with guard("taking the place of the SDK's span"):
             args = _replace_own_span(call, client, args)
-    steps = call.run(wrapped, args, kwargs, is_async)
-    return steps if is_async else run_sync(steps)
+    return call.run(method, args, kwargs, is_async)
 
 
-def _note_body(wrapped: Any, _client: Any, args: Args, kwargs: dict[str, Any]) -> Any:
-    """The SDK has the body as Python objects, so a long prompt need not be parsed again."""
-    request = wrapped(*args, **kwargs)
-    if args and (call := inside_sdk()) is not None:
-        body = getattr(args[0], "json_data", None)
-        is_all = type(body) is dict and not (getattr(args[0], "extra_json", 1) or getattr(args[0], "files", 1))
-        call.parsed = (request, body) if is_all and body and "model" in body else None
-    return request
+def _noting_body(method: Any) -> Any:
+    """Keep the body as the SDK has it, in Python objects, so that a long prompt need not be parsed again."""
+
+    def build_request(*args: Any, **kwargs: Any) -> Any:
+        request = method(*args, **kwargs)
+        if len(args) > 1 and (call := inside_sdk()) is not None:
+            body = getattr(options := args[1], "json_data", None)
+            is_all = type(body) is dict and not (getattr(options, "extra_json", 1) or getattr(options, "files", 1))
+            call.parsed = (request, body) if is_all and body and "model" in body else None
+        return request
+
+    return build_request
 
 
 def _replace_own_span(call: SdkCall, client: Any, args: Args) -> Args:
     """anthropic traces its own calls, and one request gets one span. Ours takes over what that one would carry."""
-    options = args[1]
+    options = args[2]
     if not (state.settings.call_spans and options.span_name and options.method == "post" and api_for(options.url)):
         return args
     settings = client.open_telemetry
     if conversation := settings.get("conversation_id"):
-        call.attributes = {_CONVERSATION_ID: conversation}
+        call.attributes = {names.CONVERSATION_ID: conversation}
     if settings["propagation"]:
         call.on_send = _pass_on_trace_context
-    return args[0], options.model_copy(update={"span_name": None}), *args[2:]
+    return *args[:2], options.model_copy(update={"span_name": None}), *args[3:]
 
 
 def _pass_on_trace_context(call: Call, request: Any) -> None:
@@ -77,6 +93,3 @@ def _pass_on_trace_context(call: Call, request: Any) -> None:
         if call.span.span is not INVALID_SPAN:
             span = NonRecordingSpan(call.span.span.get_span_context())  # which the SDK cannot write on
             sys.modules["anthropic._base_client"].inject_trace_headers(span, request.headers)
-
-
-_REQUEST = for_both(_request)

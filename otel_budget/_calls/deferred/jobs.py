@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from time import perf_counter, time
 from typing import Any
 
+from msgspec.structs import replace
 from opentelemetry.trace import INVALID_SPAN
 
 from otel_budget._budgets.budget import Budget
