@@ -7,7 +7,7 @@ import pytest
 import otel_budget
 from otel_budget._util import faults
 from tests.provider import FakeProvider
-from tests.support import OFFLINE, App, Telemetry
+from tests.support import OFFLINE, App, Telemetry, keeping_order
 
 pytest_plugins = ["pytester"]
 
@@ -41,9 +41,9 @@ def provider():
 def app(provider):
     return App(
         openai.OpenAI(base_url=f"{provider.url}/v1", max_retries=0),
-        openai.AsyncOpenAI(base_url=f"{provider.url}/v1", max_retries=0),
+        keeping_order(openai.AsyncOpenAI(base_url=f"{provider.url}/v1", max_retries=0)),
         anthropic.Anthropic(base_url=provider.url, max_retries=0, timeout=60),
-        anthropic.AsyncAnthropic(base_url=provider.url, max_retries=0, timeout=60),
+        keeping_order(anthropic.AsyncAnthropic(base_url=provider.url, max_retries=0, timeout=60)),
     )
 
 

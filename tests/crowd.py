@@ -6,6 +6,7 @@ import openai
 
 import otel_budget
 from tests.provider import Canned, FakeProvider, Usage, chat_body, stated_caps
+from tests.support import keeping_order
 
 LONG, SHORT = 20_000, 500
 
@@ -29,7 +30,7 @@ class CrowdedProvider(FakeProvider):
 
 def crowd(url):
     async def ask_together():
-        async with openai.AsyncOpenAI(base_url=f"{url}/v1", max_retries=0) as client:
+        async with keeping_order(openai.AsyncOpenAI(base_url=f"{url}/v1", max_retries=0)) as client:
             prompts = ([{"role": "user", "content": str(tokens)}] for tokens in [LONG] + [SHORT] * 11)
             await asyncio.gather(*(client.chat.completions.create(model="gpt-5", messages=said) for said in prompts))
             with otel_budget.budget(max_cost=0.05):  # too little for the model's own maximum

@@ -25,6 +25,12 @@ ANSWER = reply_text(550)
 CALL_COST = 0.008  # of PROMPT and ANSWER on gpt-4o
 
 
+def keeping_order(client):
+    """An async SDK client's first calls each look up the platform in a thread, which shuffles and spreads them."""
+    client._platform = "Linux"
+    return client
+
+
 @dataclass
 class App:
     openai: object

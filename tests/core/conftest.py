@@ -17,7 +17,7 @@ def no_certificate_loading():
 
 @pytest.fixture(scope="package", autouse=True)
 def quick_collections():
-    """Several tests run the cycle collector, which need not walk the SDKs' many classes each time."""
+    """A collection that walks the SDKs' many classes stops every thread, for longer than some tests' timeouts."""
     gc.collect()
     gc.freeze()
     yield

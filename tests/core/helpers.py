@@ -111,10 +111,10 @@ def open_holds():
     return set(ledger._open_entries)
 
 
-def wait_until(condition):
+def wait_until(condition, failure="it never happened"):
     deadline = time.monotonic() + 20
     while not condition():
-        assert time.monotonic() < deadline, "it never happened"
+        assert time.monotonic() < deadline, failure
         time.sleep(0.005)
 
 

@@ -1,5 +1,6 @@
 """Ctrl-C at any point of a call leaves no hold or lock behind."""
 
+import contextvars
 import gc
 import itertools
 import sys
@@ -10,7 +11,7 @@ import pytest
 import otel_budget
 from otel_budget import Quota, budget, quota_status
 from otel_budget._budgets import ledger
-from tests.core.helpers import MESSAGES, chat_reply, open_holds
+from tests.core.helpers import MESSAGES, chat_reply, open_holds, wait_until
 from tests.provider import Usage, chat_events, sse
 
 BODY = {"model": "gpt-4o", "messages": MESSAGES}
@@ -48,20 +49,21 @@ def test_an_interrupt_anywhere_leaves_nothing_held(tmp_path, stream, with_quota)
     client = httpx2.Client(transport=httpx2.MockTransport(lambda _: httpx2.Response(200, **reply)))
 
     def call():
-        client.post("https://api.openai.com/v1/chat/completions", json=BODY | {"stream": stream})
+        context.run(client.post, "https://api.openai.com/v1/chat/completions", json=BODY | {"stream": stream})
 
-    leaks = []
+    def is_released():
+        return not (open_holds() or run._budget.held_cost or (with_quota and quota_status(quota).reserved))
+
     with budget(max_cost=1000) as run:
+        context = contextvars.copy_context()  # an interrupt can leave a variable set, which later tests must not see
         call()
         for point in itertools.count():
             if not (where := interrupted_at(point, call)):
                 break
             assert not ledger.LOCK.locked(), where
             if open_holds():
-                gc.collect()
-            if open_holds() or run._budget.held_cost or (with_quota and quota_status(quota).reserved):
-                leaks += where
-                break
+                gc.collect()  # which hands the call's end to another thread
+            wait_until(is_released, f"an interrupt in {where} left a hold")
             assert point < 5000
         call()
-    assert point > 100 and not leaks
+    assert point > 100

@@ -35,6 +35,7 @@ from tests.core.helpers import (
     maximum_of,
     responses_reply,
     text_of,
+    wait_until,
 )
 from tests.provider import Canned, reply_text
 from tests.support import CALL_COST, PROMPT
@@ -393,20 +394,20 @@ class TestRetries:
     async def test_a_timeout_is_charged_an_estimate(self, send, provider, telemetry):
         provider.script.append(late(chat_reply(), 30))
         with budget(max_cost=1) as run, pytest.raises(Exception, match="timed out"):
-            await send(timeout=0.1)
+            await send(timeout=openai.Timeout(60, read=0.1))
         assert run.usage.output_tokens == 600
         assert telemetry.calls[0].attributes[SOURCE] == "estimate"
 
     async def test_a_retry_after_a_timeout_is_charged_again(self, send, provider):
-        provider.script.append(late(chat_reply(), 30))
         with budget(max_turns=1, max_cost=1) as run:
-            await send(timeout=0.4, max_retries=1)
+            await send(timeout=provider.time_out_once(openai.Timeout(60)), max_retries=1)
         assert (run.usage.output_tokens, run.usage.model_calls) == (600 + 550, 1)
 
     async def test_a_retry_after_a_timeout_can_be_refused(self, send, provider):
         provider.script.append(late(chat_reply(), 30))
         with budget(max_total_tokens=2500) as run, pytest.raises(ErrorMaxTokens):
-            await send(timeout=0.2, max_retries=3)
+            await send(timeout=openai.Timeout(60, read=0.1), max_retries=3)
+        wait_until(lambda: provider.requests)
         assert (len(provider.requests), run.usage.output_tokens) == (1, 600)
 
 

@@ -262,6 +262,7 @@ def test_collecting_a_dropped_stream_under_the_ledgers_lock_does_not_deadlock(ap
         with ledger.LOCK:
             del cycle
             gc.collect()
+        wait_until(lambda: telemetry.calls)
     assert_settled_by_estimate(run, telemetry)
 
 

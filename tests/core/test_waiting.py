@@ -124,8 +124,14 @@ async def test_a_stream_that_nobody_reads_is_read_for_its_owner(app):
 
 def test_a_stream_whose_provider_is_slow_is_waited_for(app, provider, telemetry):
     usage = {"prompt_tokens": 1000, "completion_tokens": 1}
-    provider.script.append(Canned([chunk("a"), 1.3, chunk("b", "stop", usage=usage), "[DONE]"]))
-    with budget(max_cost=0.17), ThreadPoolExecutor() as pool:
+
+    def events():
+        yield chunk("a")
+        wait_until(lambda: run._budget.open_queue().waiters)
+        yield from (1.3, chunk("b", "stop", usage=usage), "[DONE]")
+
+    provider.script.append(Canned(events()))
+    with budget(max_cost=0.17) as run, ThreadPoolExecutor() as pool:
         pool.submit(lambda: list(app.chat(stream=True)))
         wait_until(lambda: provider.requests)
         app.chat()

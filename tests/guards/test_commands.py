@@ -24,10 +24,12 @@ def shop(tmp_path, monkeypatch):
     monkeypatch.setenv("OTEL_SERVICE_NAME", "shop")
     monkeypatch.setenv("OTEL_BUDGET_STORE", f"sqlite:///{tmp_path}/quotas.db")
     otel_budget.instrument(quotas=[Quota("user.id", "day", max_cost=5), Quota(max_turns=100)])
-    with time_machine.travel(time.time() - 86_400):
+    with time_machine.travel(time.time() // 86_400 * 86_400 - 43_200) as clock:  # noon, so that no day ends mid-test
         spend("yesterday", 0.25)
-    spend("ann", 1.5)
-    spend(ODD_KEY, 2)
+        clock.shift(86_400)
+        spend("ann", 1.5)
+        spend(ODD_KEY, 2)
+        yield
 
 
 def test_quota_show_lists_the_current_windows(shop):

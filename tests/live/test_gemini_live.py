@@ -101,7 +101,7 @@ async def test_a_tool_can_call_a_model_while_the_session_waits_for_its_result(op
         async with open_session() as session:
             await session.send_realtime_input(text="Look it up.")
             await anext(session.receive())
-            await asyncio.wait_for(app.achat(), 10)
+            await asyncio.wait_for(app.achat(), 30)
     assert run.usage.model_calls == 2
 
 

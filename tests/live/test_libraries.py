@@ -56,7 +56,7 @@ async def on_aiohttp(url):
 
 @asynccontextmanager
 async def on_aiohttp_with_a_timeout(url):
-    timeout = aiohttp.ClientWSTimeout(ws_receive=5)
+    timeout = aiohttp.ClientWSTimeout(ws_receive=30)
     async with aiohttp.ClientSession() as client, client.ws_connect(url, timeout=timeout) as socket:
         yield socket.send_str, socket.receive_str
 
@@ -79,8 +79,7 @@ async def test_a_loop_stops_within_the_limit(server, telemetry, library, message
 
 
 @pytest.mark.parametrize("library", LIBRARIES)
-async def test_a_server_that_talks_with_no_input_is_cut_off(server, telemetry, library):
-    server.unprompted = 30
+async def test_a_server_that_talks_with_no_input_is_cut_off(server, telemetry, unprompted_answers, library):
     with pytest.raises(ErrorBudget), otel_budget.budget(max_cost=0.6):
         async with library(f"ws://{server.address}{REALTIME}") as (_, receive):
             while True:

@@ -3,13 +3,13 @@
 import json
 import random
 import threading
-import time
 from contextlib import suppress
 
 import pytest
 
 import otel_budget
 from otel_budget import ErrorAgent, ErrorBudget, ErrorLoop, ErrorMaxTurns
+from tests.core.helpers import wait_until
 from tests.live.server import audio
 from tests.support import CALL_COST
 
@@ -115,8 +115,7 @@ def test_a_repeated_tool_call_is_a_loop(client, server):
         ask(session), ask(session), ask(session)
 
 
-def test_the_user_can_interrupt_an_answer(client, server):
-    server.latency = 1.5
+def test_the_user_can_interrupt_an_answer(client, endless_answers):
     with otel_budget.budget(max_cost=5) as run, connect(client) as session:
         say(session, until="response.created")
         session.input_audio_buffer.append(audio=audio(0.1))
@@ -124,7 +123,7 @@ def test_the_user_can_interrupt_an_answer(client, server):
 
 
 @pytest.mark.parametrize("microphone_is_on", [False, True])
-def test_an_idle_session_lets_other_calls_through(client, server, app, microphone_is_on):
+def test_an_idle_session_lets_other_calls_through(client, server, app, soon_quiet, microphone_is_on):
     done = threading.Event()
 
     def listen():
@@ -165,8 +164,8 @@ def test_a_session_keeps_its_run_and_obeys_the_senders_too(client, server):
 
 
 @pytest.mark.parametrize("length", [400, 4096])
-def test_a_server_that_talks_with_no_input_is_cut_off(client, server, length):
-    server.unprompted, server.output_tokens = 30, length
+def test_a_server_that_talks_with_no_input_is_cut_off(client, server, unprompted_answers, length):
+    server.output_tokens = length
     with pytest.raises(ErrorBudget), otel_budget.budget(max_cost=0.6) as run, connect(client) as session:
         list(session)
     assert server.bill <= 0.6
@@ -200,8 +199,7 @@ def test_an_error_about_another_message_is_no_rejection(client, server):
     assert_billed(run, server)
 
 
-def test_a_response_that_is_dropped_is_charged_an_estimate(client, server, telemetry):
-    server.latency = 0.5
+def test_a_response_that_is_dropped_is_charged_an_estimate(client, server, telemetry, endless_answers):
     with otel_budget.budget(max_cost=1) as run, connect(client, websocket_connection_options={"close_timeout": 0}) as s:
         s.response.create()
         events_until(s, "response.output_audio.delta")
@@ -272,7 +270,4 @@ def test_odd_messages_pass_as_they_are(client, server):
 def test_no_thread_outlives_the_session(client):
     with otel_budget.budget(max_cost=1), connect(client) as session:
         say(session)
-    deadline = time.monotonic() + 5
-    while any(thread.name.startswith("otel-budget-live") for thread in threading.enumerate()):
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
+    wait_until(lambda: not any(thread.name.startswith("otel-budget-live") for thread in threading.enumerate()))

@@ -1,5 +1,9 @@
 import pytest
 
+from tests.core.conftest import quick_collections
+
+__all__ = ["quick_collections"]
+
 
 @pytest.fixture(autouse=True)
 def no_certificates(monkeypatch, tmp_path):

@@ -153,7 +153,7 @@ class Contract:
             if how == "closed":
                 await settled(caller.sdk.close(stream))
             del stream, chunks
-            for _ in range(200):  # the event loop closes a dropped async generator, one layer at a time
+            for _ in range(2000):  # the event loop closes a dropped async generator, one layer at a time
                 await asyncio.sleep(0.01)
                 if caller.telemetry.calls:
                     break

@@ -78,10 +78,10 @@ class Server(FakeProvider):
         output = min(self.output_tokens, self.sdk.maximum(request) or self.output_tokens)
         usage = Usage(count_chars(prompt) // 4, output)
         with self._lock:
-            self.requests.append(request)
             self.bill.requests += 1
             self.bill.tokens += usage.input + usage.output
             self.bill.usd += (usage.input * self.sdk.price[0] + usage.output * self.sdk.price[1]) / 1e6
+            self.requests.append(request)
         return usage, usage.output < self.output_tokens
 
 

@@ -10,7 +10,7 @@ from botocore.exceptions import EventStreamError, ParamValidationError
 import otel_budget
 from otel_budget import ErrorBudget, ErrorLoop, ErrorUnpriced, Usage
 from otel_budget._prices.catalog import list_rates
-from tests.core.helpers import run_script
+from tests.core.helpers import run_script, until
 from tests.provider import Canned, reply_text
 from tests.providers.contract import caller_fixture, calling
 from tests.providers.sdks import each, settled
@@ -122,13 +122,14 @@ async def test_an_application_profile_is_priced_by_a_reply_that_names_its_model(
 async def test_botocores_retries_after_timeouts_stay_within_the_limit(sdk, is_async):
     async with calling(sdk, "sync") as caller:
         serve, limit = sdk.serve, 3.3 * caller.cost(1000, 550)
-        caller.server.answer = lambda *request: Canned(serve(caller.server, *request).body, delay=2)
+        caller.server.answer = lambda *request: Canned(serve(caller.server, *request).body, delay=30)
         client = await settled(sdk.connect(caller.server.url, is_async, attempts=9, read_timeout=0.3))
         client.meta.events.register_first("needs-retry.bedrock-runtime", lambda **_: 0)  # no pause between them
         with otel_budget.budget(max_cost=limit) as run, pytest.raises(ErrorBudget):
             await settled(sdk.ask(client, 550))
         await settled(client.close())
-    assert [sdk.maximum(request) < 550 for request in caller.server.requests] == [False, False, True]
+        await until(lambda: len(caller.server.requests) >= 3)
+    assert sorted(sdk.maximum(request) < 550 for request in caller.server.requests) == [False, False, True]
     assert caller.server.bill.usd <= run.usage.total_cost_usd <= limit
     assert run.usage.model_calls == len(caller.telemetry.calls) == 1
 
@@ -227,7 +228,7 @@ def test_a_stream_can_be_read_in_two_loops(bedrock):
 
 async def test_cancelling_a_stream_settles_it():
     async with calling(Converse(), "async") as caller:
-        caller.server.script.append(framed([*list(converse_frames(["a"]))[:2], 5]))
+        caller.server.script.append(framed([*list(converse_frames(["a"]))[:2], 30]))
         pieces = []
         with otel_budget.budget(max_cost=1) as run:
             task = asyncio.create_task(caller.answer(True, pieces))

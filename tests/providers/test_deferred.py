@@ -10,6 +10,7 @@ import weakref
 from contextlib import closing, nullcontext
 
 import groq
+import openai
 import pytest
 import time_machine
 
@@ -333,9 +334,8 @@ class TestOpenAIBatches:
         assert [span.name for span in telemetry.calls] == ["batch", "chat gpt-4o"]
 
     def test_a_submission_that_times_out_is_charged_its_worst_case(self, app, provider, telemetry):
-        provider.script.extend([Canned(batch("validating"), delay=3), Canned(batch("validating"))])
-        script(provider, batch(**totals(2)))
-        app.openai = app.openai.with_options(timeout=1, max_retries=1)
+        script(provider, batch("validating"), batch("validating"), batch(**totals(2)))
+        app.openai = app.openai.with_options(timeout=provider.time_out_once(openai.Timeout(60)), max_retries=1)
         with otel_budget.budget(max_cost=1) as run:
             submit_file(app)
             app.openai.batches.retrieve("batch_1")

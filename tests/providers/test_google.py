@@ -8,6 +8,7 @@ from google.genai import errors, types
 
 import otel_budget
 from otel_budget import ErrorBudget, ErrorLoop, ErrorMaxTurns, ErrorUnpriced, Usage
+from tests.core.helpers import until
 from tests.provider import Canned, reply_text
 from tests.providers.contract import caller_fixture, calling
 from tests.providers.sdks import each, settled
@@ -117,7 +118,7 @@ async def test_an_error_in_a_stream_ends_its_span(caller):
 
 async def test_cancelling_a_stream_settles_it():
     async with calling(Gemini(), "async") as caller:
-        caller.server.script.append(Canned([gemini_chunk({"text": "a"}, usage=gemini_usage(10, 1)), 5]))
+        caller.server.script.append(Canned([gemini_chunk({"text": "a"}, usage=gemini_usage(10, 1)), 30]))
         pieces = []
         with otel_budget.budget(max_cost=1) as run:
             task = asyncio.create_task(caller.answer(True, pieces))
@@ -245,11 +246,11 @@ def test_a_picture_is_not_held_as_its_base64(gemini):
 
 @pytest.mark.parametrize("is_async", [False, True])
 async def test_a_retry_after_a_timeout_is_checked_and_charged(vertex, is_async):
-    vertex.server.latency, limit = 2, 3.5 * vertex.cost(1000, 550)
+    vertex.server.latency, limit = 30, 3.5 * vertex.cost(1000, 550)
     client = vertex.sdk.connect(vertex.server.url, is_async, attempts=9, timeout=300)
     with otel_budget.budget(max_cost=limit) as run, pytest.raises(ErrorBudget):
         await settled(vertex.sdk.ask(client, 550))
-    assert vertex.server.bill.requests > 1
+    await until(lambda: len(vertex.server.requests) > 1)
     assert vertex.server.bill.usd <= run.usage.total_cost_usd <= limit
     assert run.usage.model_calls == 1
 

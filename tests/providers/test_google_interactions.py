@@ -4,6 +4,7 @@ import pytest
 
 import otel_budget
 from otel_budget import ErrorLoop, ErrorMaxTokens, Usage
+from tests.core.helpers import until
 from tests.provider import Canned
 from tests.providers.contract import caller_fixture
 from tests.providers.sdks import settled
@@ -57,11 +58,12 @@ async def test_a_background_interaction_is_charged_once_when_its_usage_is_seen(c
 
 async def test_a_timeout_is_charged_and_not_retried(caller):
     """If the SDK starts to retry these, the hook must check and charge each try."""
-    caller.server.latency = 2
+    caller.server.latency = 30
     client = caller.sdk.connect(caller.server.url, hasattr(caller.client, "owner"), attempts=3)
     with otel_budget.budget(max_cost=1) as run, pytest.raises(Exception, match="timed out"):
-        await settled(caller.sdk.ask(client, 550, timeout=0.5))
+        await settled(caller.sdk.ask(client, 550, timeout=1))
     await settled(caller.sdk.disconnect(client))
+    await until(lambda: caller.server.requests)
     assert caller.server.bill.requests == 1
     assert run.usage.total_cost_usd >= caller.server.bill.usd
 

@@ -22,7 +22,7 @@ import otel_budget
 from otel_budget import ErrorAgent, ErrorBudget, Usage, budget
 from otel_budget._adapters.http import exchange
 from otel_budget._calls import admission
-from tests.core.helpers import chat_reply, open_holds
+from tests.core.helpers import chat_reply, open_holds, until
 from tests.provider import Canned, sse
 from tests.providers.contract import both_forms, caller_fixture
 from tests.providers.sdks import MESSAGES, each, settled
@@ -126,7 +126,7 @@ def test_an_upload_with_no_end_in_sight_is_sent_as_it_is_made(provider):
 
     def lines():
         yield b'{"reading": 1}\n'
-        assert connected.wait(5)
+        assert connected.wait(30)
 
     with budget(max_turns=0):
         requests.post(provider.url + "/v1/messages", lines(), headers={"Content-Type": "application/x-ndjson"})
@@ -307,20 +307,27 @@ async def test_a_call_that_is_cancelled_in_aiohttp_leaves_no_hold(provider):
     provider.latency = 30
     async with aiohttp.ClientSession() as session:
         with budget(max_cost=1) as run, pytest.raises(TimeoutError):
-            async with asyncio.timeout(0.3):
-                await session.post(provider.url + PATH, json=BODY)
+            call = asyncio.ensure_future(session.post(provider.url + PATH, json=BODY))
+            await until(lambda: provider.requests)
+            await asyncio.wait_for(call, 0)
     assert run.usage.total_cost_usd >= provider.bill.usd > 0
     assert not open_holds()
 
 
 async def test_an_aiohttp_stream_goes_on_after_a_read_has_timed_out(provider):
-    answer = provider.answer
-    provider.answer = lambda *request: Canned([0.1, *answer(*request).body])
+    answer, timed_out = provider.answer, threading.Event()
+
+    def held_back(events):
+        timed_out.wait(30)
+        yield from events
+
+    provider.answer = lambda *request: Canned(held_back(answer(*request).body))
     async with aiohttp.ClientSession() as session:
         with budget(max_cost=1) as run:
             response = await session.post(provider.url + PATH, json=BODY | {"stream": True})
             with pytest.raises(TimeoutError):
                 await asyncio.wait_for(response.content.readline(), 0.001)
+            timed_out.set()
             assert (await response.read()).endswith(b"data: [DONE]\n\n")
     assert run.usage == Usage(1000, 550, CALL_COST, 1)
 

@@ -89,7 +89,7 @@ class TestThroughTheProxy(Contract):
         def stalling(*request):
             reply = answer(*request)
             events = list(reply.body)
-            reply.body = [*events[:-5], 3.0, *events[-5:]]
+            reply.body = [*events[:-5], 60.0, *events[-5:]]
             return reply
 
         caller.server.answer, caller.server.chunks = stalling, 200

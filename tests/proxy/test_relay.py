@@ -3,7 +3,6 @@ import http.client
 import json
 import socket
 import sys
-import time
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,6 +11,7 @@ import pytest
 import otel_budget
 from otel_budget._proxy import relay
 from otel_budget._proxy.upstreams import upstream_at
+from tests.core.helpers import open_holds
 from tests.provider import Canned, FakeProvider
 from tests.proxy.support import CHAT, CHAT_PATH, LocalProxy, eventually, record_headers
 from tests.support import CALL_COST
@@ -90,26 +90,31 @@ def test_opencode_is_not_shown_digits_that_it_would_retry_on(proxy, telemetry):
 
 def test_a_budget_that_is_only_busy_is_worth_a_retry(proxy, provider, telemetry):
     telemetry.instrument(max_cost=1.5 * CALL_COST, max_wait=0, edit_requests=False)
-    provider.latency = 0.5
-    first = proxy.open()
-    eventually(lambda: provider.requests)
-    reply = proxy.send()
+    with provider.holding_answers():
+        first = proxy.open()
+        eventually(lambda: provider.requests)
+        reply = proxy.send()
     assert (reply.status, reply.headers["x-otel-budget-stopped-by"]) == (503, "busy")
     assert "x-should-retry" not in reply.headers and first.getresponse().status == 200
     first.close()
 
 
 def test_a_caller_that_leaves_the_queue_is_not_sent(proxy, provider, telemetry):
+    def waiters_of(entry):
+        return [waiter for budget in entry.budgets if budget.queue for waiter in list(budget.queue.waiters)]
+
     telemetry.instrument(max_cost=0.1, edit_requests=False)
-    provider.latency, large = 0.6, CHAT | {"max_tokens": 6000}
-    first = proxy.open(body=large)
-    eventually(lambda: provider.requests)
-    second = proxy.open(body=large | {"user": "gone"})
-    time.sleep(0.2)
-    second.close()
+    earlier, large = open_holds(), CHAT | {"max_tokens": 6000}
+    with provider.holding_answers():
+        first = proxy.open(body=large)
+        eventually(lambda: provider.requests)
+        (entry,) = open_holds() - earlier
+        second = proxy.open(body=large | {"user": "gone"})
+        eventually(lambda: waiters_of(entry))
+        second.close()
+        eventually(lambda: not waiters_of(entry))
     assert first.getresponse().status == 200
     first.close()
-    provider.latency = 0
     assert proxy.send(body=large).status == 200
     assert [request.get("user") for request in provider.requests] == [None, None]
 
@@ -125,9 +130,9 @@ def test_parallel_streams_stay_within_the_limit(proxy, provider, telemetry):
 
 def test_chunks_are_passed_on_as_they_come(proxy, provider):
     first = b'event: ping\ndata: {"type": "ping"}\n\n'
-    provider.script.append(Canned([first, 5.0, b"data: {}\n\n"]))
-    began, connection = time.monotonic(), proxy.open("/anthropic/v1/messages", MESSAGE | {"stream": True})
-    assert connection.getresponse().read(len(first)) == first and time.monotonic() - began < 5
+    provider.script.append(Canned([first, 100.0, b"data: {}\n\n"]))  # longer than the client waits
+    connection = proxy.open("/anthropic/v1/messages", MESSAGE | {"stream": True})
+    assert connection.getresponse().read(len(first)) == first
     connection.close()
 
 
@@ -240,9 +245,9 @@ def test_a_billable_path_that_we_cannot_read_is_unpriced(proxy, provider, teleme
 
 
 def test_calls_in_flight_at_shutdown_are_finished_or_settled(provider, telemetry):
-    provider.script.append(Canned({}, delay=10))
+    provider.script.append(Canned({}, delay=60))
     provider.latency = 0.2
-    with LocalProxy({"openai": provider.url}, grace=1.5) as proxy:
+    with LocalProxy({"openai": provider.url}, grace=4) as proxy:
         stuck = proxy.open()
         eventually(lambda: provider.requests)
         quick = proxy.open()

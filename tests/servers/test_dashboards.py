@@ -31,7 +31,7 @@ class ItemisedProvider(FakeProvider):
         reply = super().answer(path, request)
         if is_dropped(request):
             first, *rest = reply.body
-            reply.body = [first, 5, *rest]
+            reply.body = [first, 30, *rest]
         return reply
 
     def charge(self, request):
@@ -169,8 +169,12 @@ def test_forked_workers_add_up_and_their_quota_counts_once(stack, tmp_path, kind
     shows(stack, {"": 0.9}, "Quota used", service=service)
     shows(stack, {"": 9}, "Quota spend", service=service)
     shows(stack, {"": 10}, "Quota spend", target=1, service=service)
-    reports = stack.api("query", query=f'otel_budget_quota_spent{{service_name="{service}"}}')["result"]
-    assert len({row["metric"].get("service_instance_id") for row in reports}) == 5
+
+    def check():
+        reports = stack.api("query", query=f'otel_budget_quota_spent{{service_name="{service}"}}')["result"]
+        assert len({row["metric"].get("service_instance_id") for row in reports}) == 5
+
+    eventually(check, 20)
 
 
 def test_forked_workers_do_not_repeat_their_parents_runs(stack, tmp_path):
