@@ -16,6 +16,7 @@ from otel_budget._util.sync import run_sync
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+# The tools that this thread or task has entered, outermost first.
 _ENTERED: ContextVar[tuple[PaidTool, ...]] = ContextVar("otel_budget_entered_tools", default=())
 
 
@@ -24,6 +25,7 @@ class ToolBlock:
 
     def __init__(self, name: str, cost_usd: float) -> None:
         self._name, self._cost = values.text("name", name), values.money("cost_usd", cost_usd)
+        self._open_calls: list[PaidTool] = []
 
     def __enter__(self) -> PaidTool:
         return run_sync(self._enter(is_async=False))
@@ -31,9 +33,13 @@ class ToolBlock:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        *outer, innermost = _ENTERED.get()
-        _ENTERED.set(tuple(outer))
-        innermost._end(error)
+        # Several tasks may be inside this block at once, so the context tells which call is ending. A generator may
+        # leave the block in a fresh context, and then it is the latest.
+        entered = _ENTERED.get()
+        ending = ([call for call in entered if call in self._open_calls] or self._open_calls)[-1]
+        self._open_calls.remove(ending)
+        _ENTERED.set(tuple(call for call in entered if call is not ending))
+        ending._end(error)
 
     async def __aenter__(self) -> PaidTool:
         return await self._enter(is_async=True)
@@ -61,6 +67,7 @@ class ToolBlock:
         ensure_active()
         call = PaidTool(self._name, self._cost, is_async)
         await call._begin()
+        self._open_calls.append(call)
         _ENTERED.set((*_ENTERED.get(), call))
         return call
 
