@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from opentelemetry.trace import SpanKind, set_span_in_context
+from opentelemetry.trace import Span, SpanKind, set_span_in_context
 
 from otel_budget._budgets.budget import Budget
 from otel_budget._budgets.decision import used_up
@@ -26,7 +26,7 @@ from otel_budget._usage import LineItem, Tokens
 from otel_budget._util.faults import guard
 from otel_budget._util.sync import run_sync
 
-_USED_UP = "A limit is used up"
+_Stop = tuple[Budget | None, ErrorAgent, bool]  # the budget, its error, and whether it is a dry run
 
 
 def record(
@@ -89,6 +89,7 @@ def record(
 def check() -> None:
     """Raise if any limit that applies here is used up.
 
+    An `on_limit` function is asked first, as it is for a model call.
     With quotas it asks the store and blocks, so on an event loop use `await asyncio.to_thread(check)`.
 
     Raises:
@@ -101,28 +102,36 @@ def check() -> None:
         otel_budget.record(cost_usd=0.01)
     """
     state.ensure_configured()
-    scope, _ = here()
+    scope, parent = here()
     approval = Approval(scope, is_async=False)
-    while any(
-        budget is not None and not dry_run and run_sync(approval.ask(budget, error))
-        for budget, error, dry_run in (_stops(scope, _USED_UP, False) if callable(scope.policy.on_limit) else ())
-    ):
-        pass
-    if (stop := first_stop(_USED_UP, after_charge=False)) is not None:
+    while True:
+        stops = list(_stops(scope, "A limit is used up", after_charge=False))
+        if not any(
+            budget is not None and not dry_run and run_sync(approval.ask(budget, error))
+            for budget, error, dry_run in stops
+        ):
+            break
+    if (stop := _first_enforced(scope, stops, parent)) is not None:
         raise stop
 
 
-def first_stop(what: str, *, after_charge: bool) -> ErrorAgent | None:
-    """Notes the limits here that are used up, or after a charge those that were passed, up to the first that binds."""
-    scope, parent = here()
-    for budget, error, dry_run in _stops(scope, what, after_charge):
-        accounting.note_stop(scope, budget, error, None if after_charge else parent, dry_run=dry_run)
+def stop_after_charge(what: str) -> ErrorAgent | None:
+    """Return the error for a limit that a charge has just passed, if any. `what` begins its message."""
+    scope, _ = here()
+    return _first_enforced(scope, _stops(scope, what, after_charge=True), None)
+
+
+def _first_enforced(scope: Scope, stops: Iterable[_Stop], parent: Span | None) -> ErrorAgent | None:
+    """Record the stops up to the first that is not a dry run's, and return its error."""
+    for budget, error, dry_run in stops:
+        accounting.note_stop(scope, budget, error, parent, dry_run=dry_run)
         if not dry_run:
             return error
     return None
 
 
-def _stops(scope: Scope, what: str, after_charge: bool) -> Iterator[tuple[Budget | None, ErrorAgent, bool]]:
+def _stops(scope: Scope, what: str, after_charge: bool) -> Iterator[_Stop]:
+    """Yield each limit that is used up or, after a charge, each that has been passed."""
     budgets: list[Budget] = [*scope.budgets, state.process]
     for quota_set in state.quota_sets():
         reservation = quota_set.reservation(scope.attributes, scope.trace_id)

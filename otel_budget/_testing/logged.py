@@ -8,7 +8,7 @@ from typing import Any
 
 from opentelemetry.trace import SpanKind
 
-from otel_budget._api.manual import add_span, first_stop
+from otel_budget._api.manual import add_span, stop_after_charge
 from otel_budget._calls import accounting, repeats
 from otel_budget._calls.pricing import charge_for
 from otel_budget._calls.scope import here
@@ -52,7 +52,7 @@ def log_call(model: str, reply: Reply) -> None:
             charges.append(charge_for(other, used, state.prices.find("", other), cost_limited=limited))
     accounting.charge_afterwards(scope, reservations, charges or [NoUsage(model, Tokens())], 1, provider, parent, tools)
     repeats.count(budgets, calls)
-    stop = first_stop(f"A logged call to {model} passed a limit", after_charge=True)
+    stop = stop_after_charge(f"A logged call to {model} passed a limit")
     attributes = {names.OPERATION: "chat", names.PROVIDER: provider, names.REQUEST_MODEL: model}
     attributes |= ending_attributes(reply, charges, tools, None, stop)
     if state.settings.content_on_spans and reply.parts:

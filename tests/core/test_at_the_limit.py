@@ -1,6 +1,7 @@
 """`final_answer`, an `on_limit` function with `extend`, and paid tools."""
 
 import asyncio
+import contextvars
 import gc
 import json
 import math
@@ -264,6 +265,16 @@ class TestOnLimit:
                 pass
         assert run.remaining.cost == 0.5
 
+    def test_check_asks_the_function_of_a_quota_or_of_an_outer_run(self, tmp_path):
+        def top_up(error):
+            otel_budget.grant(error.quota, cost_usd=1, id="first")
+
+        quota = Quota(max_cost=0, on_limit=top_up)
+        otel_budget.instrument(quotas=[quota], store=f"sqlite:///{tmp_path}/quotas.db")
+        with budget(max_cost=0, on_limit=lambda error: error.run.extend(max_cost=2)) as run, budget(on_limit="raise"):
+            otel_budget.check()
+        assert (otel_budget.quota_status(quota).granted, run.remaining.cost) == (1, 2)
+
     def test_thresholds_are_announced_again_after_an_extension(self):
         warnings = []
         with budget(max_cost=1, on_threshold=warnings.append) as run:
@@ -315,6 +326,31 @@ class TestTool:
             with pytest.raises(ErrorBudget, match="tool 'search'"):
                 failing()
         assert (ran, run.usage.total_cost_usd, open_holds()) == ([1], 0.6, set())
+
+    def test_in_a_generator_whose_steps_each_get_a_fresh_context(self):
+        """Starlette runs a streamed response's generator this way."""
+
+        def results():
+            with tool("search", 0.5) as call:
+                yield "first"
+                call.cost_usd = 0.25
+
+        with budget(max_cost=1) as run:
+            body = results()
+            while contextvars.copy_context().run(next, body, None):
+                pass
+        assert (run.usage.total_cost_usd, open_holds()) == (0.25, set())
+
+    def test_generators_that_take_turns_each_end_their_own_tool(self):
+        def results(name, cost):
+            with tool(name, 0.4) as call:
+                yield
+                call.cost_usd = cost
+
+        with budget(max_cost=1) as run:
+            first, second = results("search", 0.125), results("render", 0.25)
+            next(first), next(second), next(first, None), next(second, None)
+        assert (run.usage.total_cost_usd, open_holds()) == (0.375, set())
 
     def test_outside_any_run_it_gives_the_calls_inside_no_fresh_budget(self, app):
         otel_budget.instrument(max_turns=1)
