@@ -114,7 +114,8 @@ class VoiceApi(Api):
     def note_audio(self, reply: Reply, data: object) -> None:
         """Count a piece of a spoken answer, in case its usage never comes."""
         if isinstance(data, str):
-            reply.usage = {"spoken": (reply.usage or {}).get("spoken", 0) + len(data)}
+            usage = reply.usage or {}
+            reply.usage = usage | {"spoken": usage.get("spoken", 0) + len(data)}
 
 
 def estimate_usage(request: VoiceRequest, context: Size, reply: Reply, most_output: int) -> Tokens:

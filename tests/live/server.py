@@ -28,6 +28,7 @@ class LiveServer:
     caches = False
     is_beta = False
     calls_tools = False
+    searches = ()  # the queries that Gemini reports before it speaks
     unprompted = 0  # responses that it starts with no input at all
     usage_comes = "with the end"  # on Gemini; or "before" or "after" it
 
@@ -221,6 +222,9 @@ class _Gemini(_Session):
             self.send(toolCall={"functionCalls": [{"id": "1", "name": "look", "args": {}}]})
         else:
             part = {"inlineData": {"mimeType": "audio/pcm;rate=24000", "data": audio(0.1)}}
+            if self.server.searches:
+                grounding = {"webSearchQueries": self.server.searches}
+                self.send(serverContent={"modelTurn": {"parts": [part]}, "groundingMetadata": grounding})
             self.send(serverContent={"modelTurn": {"parts": [part]}})
         time.sleep(self.server.latency)
         end, usage = {"serverContent": {"turnComplete": True}}, {"usageMetadata": usage}

@@ -59,6 +59,15 @@ async def test_a_session_that_fits_is_not_edited(open_session, server, telemetry
     assert [span.attributes["gen_ai.provider.name"] for span in telemetry.calls] == ["gcp.gemini"] * 2
 
 
+async def test_a_search_is_charged_though_more_speech_follows_it(open_session, server, telemetry):
+    server.searches = ["weather in Oslo"]
+    with otel_budget.budget() as run:
+        async with open_session(tools=[{"google_search": {}}]) as session:
+            await write(session)
+    assert telemetry.calls[0].attributes.get("otel_budget.usage.web_searches") == 1
+    assert run.usage.total_cost_usd > server.bill + 0.01
+
+
 async def test_an_answer_that_the_limit_cut_raises(open_session, server):
     server.output_tokens = 50_000
     with pytest.raises(ErrorBudget, match="cut short"), otel_budget.budget(max_cost=0.1):
