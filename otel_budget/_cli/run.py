@@ -63,7 +63,7 @@ def run(command: tuple[str, ...], trace_dir: Path | None, config: Path | None, i
     os.environ.update({name: str(path.absolute()) for name, path in paths.items() if path})  # for the proxy too
     with tempfile.TemporaryDirectory(prefix="otel-budget-run-", ignore_cleanup_errors=True) as folder:
         guard, notices = Guard(Path(folder), "otel-budget run", limits), Notices()
-        is_limited = any(around.limits for around in (*joined(), guard)) or _has_limits(settings)
+        is_limited = any(around.limits for around in (*joined(), guard)) or _enforces_limits(settings)
         try:
             guard.balance()  # makes the file, so that the children don't race to
             environment = child_environment(guard)
@@ -82,9 +82,12 @@ def run(command: tuple[str, ...], trace_dir: Path | None, config: Path | None, i
     exit_like_child(status)
 
 
-def _has_limits(settings: Settings) -> bool:
-    has_any = settings.limits.binds or settings.max_process_cost is not None or bool(settings.quotas)
-    return has_any and not settings.limits.dry_run
+def _enforces_limits(settings: Settings) -> bool:
+    """Whether the settings have a limit that is not a dry run. A quota can have an `on_limit` of its own."""
+    limits = settings.limits
+    if not limits.dry_run and (limits.binds or settings.max_process_cost is not None):
+        return True
+    return any(not limits.for_child(**quota.policy()).dry_run for quota in settings.quotas)
 
 
 def _closing_lines(guard: Guard) -> list[str]:

@@ -79,6 +79,17 @@ def test_an_agent_that_would_pass_the_proxy_by_starts_only_without_a_limit(proje
     assert watched.stdout == "ran\n" and "Its calls are not counted" in watched.stderr
 
 
+@pytest.mark.parametrize(("usual", "own", "output"), [("warn", "raise", ""), ("raise", "warn", "ran\n")])
+def test_a_quotas_own_on_limit_decides_whether_such_an_agent_starts(project, usual, own, output):
+    shutil.copymode(sys.executable, write(project.path / "bin/claude", "#!/bin/sh\necho ran"))
+    env = {"CLAUDE_CODE_USE_VERTEX": "1", "PATH": f"{project.path / 'bin'}:{os.defpath}"}
+    settings = f'on_limit = "{usual}"\nstore = "sqlite:///quotas.db"\n[[quotas]]\nmax_cost = 1\non_limit = "{own}"'
+    done = otel_budget_command(
+        "run", "--config", write(project.path / "budget.toml", settings), "--", "claude", env=env
+    )
+    assert done.stdout == output and "CLAUDE_CODE_USE_VERTEX is set" in done.stderr
+
+
 def test_the_proxy_command_holds_its_total_across_traces_and_finishes_its_calls_when_stopped(provider):
     upstreams = [f"--upstream={name}={provider.url}" for name in ("openai", "anthropic", "google")]
     arguments = "proxy", "--port", "0", "--max-turns", "2", "--allow-host", "Budget", *upstreams
