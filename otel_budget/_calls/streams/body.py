@@ -36,6 +36,7 @@ class StreamBody:
     def __init__(self, reader: StreamReader, source: Any, is_async: bool, release: Callable[[], Any] | None = None):
         """`release` closes the connection. If it is given, neither it nor `source` may refer to the response."""
         self._reader, self._is_async = reader, is_async
+        self._is_worth_parsing = reader.answer.api.worth_parsing.search
         self._source: Any = aiter(source) if is_async else iter(source)
         self._loop = running_loop() if is_async else None
         self._owner = current_worker()
@@ -57,72 +58,69 @@ class StreamBody:
         return self._relay_async(for_owner=True)
 
     def _relay(self, for_owner: bool) -> Iterator[Any]:
-        """This runs for every chunk, so the usual one is dealt with here, with no further call."""
-        reader, matters, keep, endings = self._begin()
+        """This and `_relay_async` only fetch and yield. What they decide is in the four methods after them."""
         try:
-            if not (for_owner and self._was_handed_over()):
+            if self._may_read_source(for_owner):
                 for item in self._source:
-                    if endings and item.endswith(endings) and not matters(item):
-                        reader.position += len(item)
-                        keep(item)
-                        self._reading = False
+                    if self._skips(item):
                         yield item
                     else:
-                        yield from self._pieces(reader.feed(item))
-                        endings = reader.skipped_endings
+                        yield from self._pieces(self._reader.feed(item))
                     self._reading = True
-                    if self._buffer is not None and for_owner and self._was_handed_over():
+                    if self._buffer is not None and not self._may_read_source(for_owner):
                         break
                 else:
-                    yield from self._pieces(reader.finish())
+                    yield from self._pieces(self._reader.finish())
                     return
-            while (item := self._unpack(self._buffer.get())) is not _END:
-                yield item
-        except GeneratorExit:  # the owner may come back for the rest
-            raise
+            while (piece := self._unpack(self._buffer.get())) is not _END:
+                yield piece
         except BaseException as error:
-            yield from self._after_failure(error)
+            yield from self._pieces_after(error, for_owner)
             raise
 
     async def _relay_async(self, for_owner: bool) -> AsyncIterator[Any]:
-        reader, matters, keep, endings = self._begin()
         try:
-            if not (for_owner and self._buffer is not None):
+            if self._may_read_source(for_owner):
                 async for item in self._source:
-                    if endings and item.endswith(endings) and not matters(item):
-                        reader.position += len(item)
-                        keep(item)
-                        self._reading = False
+                    if self._skips(item):
                         yield item
                     else:
-                        for piece in self._pieces(reader.feed(item)):
+                        for piece in self._pieces(self._reader.feed(item)):
                             yield piece
-                        endings = reader.skipped_endings
                     self._reading = True
-                    if self._buffer is not None and for_owner:
+                    if self._buffer is not None and not self._may_read_source(for_owner):
                         break
                 else:
-                    for piece in self._pieces(reader.finish()):
+                    for piece in self._pieces(self._reader.finish()):
                         yield piece
                     return
-            while (item := self._unpack(await self._buffer.get())) is not _END:
-                yield item
-        except GeneratorExit:
-            raise
+            while (piece := self._unpack(await self._buffer.get())) is not _END:
+                yield piece
         except BaseException as error:
-            if self.survives_cancel and for_owner and isinstance(error, asyncio.CancelledError):
-                self._reading = False
-                raise
-            for piece in self._after_failure(error):
+            for piece in self._pieces_after(error, for_owner):
                 yield piece
             raise
 
-    def _begin(self) -> tuple[StreamReader, Any, Any, tuple[bytes, ...]]:
-        reader, self._reading = self._reader, True
-        return reader, reader.answer.api.worth_parsing.search, reader.sample.append, reader.skipped_endings
+    def _may_read_source(self, for_owner: bool) -> bool:
+        """Mark a read as begun. Returns False if the owner must go on from the buffer, as reading ahead has begun."""
+        self._reading = True
+        if self._buffer is None or not for_owner:
+            return True
+        with self._handover:
+            return self._buffer is None
+
+    def _skips(self, item: Any) -> bool:
+        """Whether the item can go to the caller unparsed, as nearly every chunk can. If so, it is noted as read."""
+        reader = self._reader
+        if not (endings := reader.skipped_endings) or not item.endswith(endings) or self._is_worth_parsing(item):
+            return False
+        reader.position += len(item)
+        reader.sample.append(item)
+        self._reading = False
+        return True
 
     def _pieces(self, made: Iterable[Any]) -> Iterator[Any]:
-        """The reader is done with an item before its first piece is given out, since then another may take over."""
+        """Let the reader finish with an item before any of it is given out, since reading ahead may begin then."""
         pieces, stop = list[Any](), None
         try:
             pieces.extend(made)
@@ -133,9 +131,15 @@ class StreamBody:
         if stop is not None:
             raise stop
 
-    def _after_failure(self, error: BaseException) -> Iterable[Any]:
+    def _pieces_after(self, error: BaseException, for_owner: bool) -> Iterable[Any]:
+        """End the call, unless the owner may come back for the rest. Returns what the caller gets before the error."""
+        if isinstance(error, GeneratorExit):
+            return ()
+        if self.survives_cancel and for_owner and isinstance(error, asyncio.CancelledError):
+            self._reading = False
+            return ()
         self._reader.end(error)
-        return self._reader.kept_back() if isinstance(error, Exception) else ()
+        return self._reader.withheld() if isinstance(error, Exception) else ()
 
     def close(self) -> bool:
         """The owner wants no more. Returns False if the connection must stay open, since we read on and close it."""
@@ -172,10 +176,6 @@ class StreamBody:
             self._buffer = buffer
             if self._reading:
                 self._buffer = None
-            return self._buffer is not None
-
-    def _was_handed_over(self) -> bool:
-        with self._handover:
             return self._buffer is not None
 
     async def _fill(self) -> None:

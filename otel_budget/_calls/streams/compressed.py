@@ -28,8 +28,8 @@ class GzipReader(StreamReader):
         yield from self._packed(self._inner.drain())
         yield self._packer.flush()
 
-    def kept_back(self) -> Iterator[bytes]:
-        return self._packed(self._inner.kept_back())
+    def withheld(self) -> Iterator[bytes]:
+        return self._packed(self._inner.withheld())
 
     def _packed(self, pieces: Iterable[bytes]) -> Iterator[bytes]:
         return (self._packer.compress(piece) + self._packer.flush(zlib.Z_SYNC_FLUSH) for piece in pieces)

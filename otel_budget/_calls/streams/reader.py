@@ -38,7 +38,7 @@ class StreamReader:
         """The stream has ended. Read and return whatever was kept back."""
         return ()
 
-    def kept_back(self) -> Iterable[Any]:
+    def withheld(self) -> Iterable[Any]:
         """The stream has failed. Return what the caller would have had by now, were it not for us."""
         return ()
 

@@ -123,7 +123,7 @@ class ServerSentEventReader(EventReader):
         reply, choices = self.answer.reply, self.answer.choices
         return self._hides_usage and not reply.final and len(reply.finish_reasons) >= choices
 
-    def kept_back(self) -> Iterable[bytes]:
+    def withheld(self) -> Iterable[bytes]:
         return (self._release(),) if self._withheld and self.answer.stop is None else ()
 
     def _release(self) -> bytes:
