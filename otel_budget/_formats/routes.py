@@ -30,13 +30,14 @@ from otel_budget._formats.unpriced import UncountedSession, Unpriced
 
 
 class Free(Enum):
-    """Requests that cost nothing themselves, but tell the size or the usage of work that runs later."""
+    """The kinds of request that cost nothing. Most tell the size or the usage of work that runs later."""
 
-    UPLOAD = auto()
-    RESPONSE = auto()
-    INTERACTION = auto()
-    BATCH = auto()
-    RESULTS = auto()
+    UPLOAD = auto()  # of a file, which may hold a batch's requests
+    RESPONSE = auto()  # polls or cancels a background response
+    INTERACTION = auto()  # the same at Google
+    BATCH = auto()  # polls, lists or cancels batches
+    RESULTS = auto()  # downloads a file, which may hold a batch's results
+    IGNORED = auto()  # it tells us nothing, and has a row only so that a later row does not match it
 
 
 def _predict(_model: str, body: Json) -> Api:
@@ -50,7 +51,8 @@ def _raw_predict(_model: str, body: Json) -> Api:
 
 Kind = Api | Free | Callable[[str, Json], Api]  # the last picks a reader by the model and the body
 
-# In a path, * is an id and {model} names the model. The first match wins.
+# A key has one or more paths, with spaces between. In a path, * is an id and {model} names the model.
+# The first match wins.
 _POSTS: dict[str, Kind] = {
     "chat/completions": CHAT,
     "agents/completions": AGENT_CHAT,
@@ -82,6 +84,7 @@ _POSTS: dict[str, Kind] = {
     "{model}:embedContent {model}:batchEmbedContents": GEMINI_EMBEDDINGS,
     "models/{model}:predict": _predict,
     "models/{model}:predictLongRunning": JOB,
+    "models/count-tokens:rawPredict": Free.IGNORED,  # Vertex AI counts Claude's tokens under this name
     "models/{model}:rawPredict models/{model}:streamRawPredict": _raw_predict,
     "cachedContents": CACHE_CREATION,
     "model/{model}/converse model/{model}/converse-stream": CONVERSE,
@@ -94,6 +97,7 @@ _POSTS: dict[str, Kind] = {
     "interactions/*/cancel interactions/*:cancel": Free.INTERACTION,
     "batches/*/cancel": Free.BATCH,
 }
+# Paid work with no list price, by the name that it is counted under.
 _UNPRICED = {
     "video": "videos videos/*/remix videos/edits videos/extensions",
     "fine-tuning": "fine_tuning/jobs fine_tuning/jobs/*/resume v1/fine-tunes finetuning/finetuned-models"
@@ -118,15 +122,17 @@ _GETS: dict[str, Kind] = {
     "batches batches/*": Free.BATCH,
     "files/*/content batches/*/results": Free.RESULTS,
 }
-# Paths that mean something else, or nothing, at other providers.
-_POSTS_BY_PROVIDER: dict[str, dict[str, Kind]] = {
-    "gcp.": {"decisions": GOOGLE_DECISIONS, "triggers/*/executions": Unpriced("google:trigger", turns=0)},
-    "mistral_ai": {
+# Paths that mean something else, or nothing, at other providers. By the method and the start of the provider's name.
+_BY_PROVIDER: dict[tuple[str, str], dict[str, Kind]] = {
+    ("POST", "gcp."): {"decisions": GOOGLE_DECISIONS, "triggers/*/executions": Unpriced("google:trigger", turns=0)},
+    ("POST", "mistral_ai"): {
         "v1/conversations v1/conversations/* v1/conversations/*/restart": Unpriced("hosted-agent"),
         "v1/libraries/*/documents v1/libraries/*/documents/*/reprocess": Unpriced("document-indexing", turns=0),
+        "files": Free.IGNORED,
     },
+    # Mistral's batches are charged as unpriced calls when they are submitted, so their results must not be.
+    ("GET", "mistral_ai"): {"files/*/content": Free.IGNORED},
 }
-_NOT_MODELS = frozenset(("count-tokens",))  # Vertex AI counts Claude's tokens under this name, for free
 
 
 @dataclass(frozen=True, slots=True)
@@ -151,7 +157,7 @@ class Route:
 
 def _rows() -> Iterator[tuple[str, str, str, Kind]]:
     """The method, the provider's name or its start, the path and the kind."""
-    tables = [("POST", provider, table) for provider, table in _POSTS_BY_PROVIDER.items()]
+    tables = [(method, provider, table) for (method, provider), table in _BY_PROVIDER.items()]
     unpriced: dict[str, Kind] = {paths: Unpriced(name) for name, paths in _UNPRICED.items()}
     for method, provider, table in (*tables, ("POST", "", _POSTS | unpriced), ("GET", "", _GETS)):
         for paths, kind in table.items():
@@ -184,8 +190,6 @@ def find_route(method: str, path: str, provider: str = "") -> Route | None:
     for prefix, pattern, kind in _candidates(method, path):
         if provider.startswith(prefix) and (found := _compiled(pattern).search(path)):
             model, ids = found.groupdict().get("model", ""), found.groups()
-            if model in _NOT_MODELS:
-                return None
             streams = bool(model) and "stream" in path[found.end("model") :].lower()
             return Route(kind, path[: found.start()], model, streams, ids[0] if ids else "")
     return None

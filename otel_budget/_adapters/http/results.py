@@ -25,14 +25,13 @@ from otel_budget._util.context import reset
 from otel_budget._util.faults import guard
 from otel_budget._util.sync import running_loop
 
-_BELOW: ContextVar[bool] = ContextVar("otel_budget_fetching", default=False)  # a layer above is watching this request
+# Set while one hook follows a request, so that the hook of a library below it lets the request pass.
+_IS_WATCHED: ContextVar[bool] = ContextVar("otel_budget_fetching", default=False)
 
 
 def concerns_us(target: Target) -> bool:
     """On a host that may serve anything, only the ids of work that we know of do."""
-    if _BELOW.get():
-        return False
-    if target.endpoint.provider == "mistral_ai":  # its batches are charged as unpriced calls when they are submitted
+    if _IS_WATCHED.get() or target.route.kind is Free.IGNORED:
         return False
     key = target.route.id
     is_known = key in batch_of_file or key in measured_files or inner_id(key) in jobs.pending
@@ -67,16 +66,16 @@ async def send(request: HttpRequest, target: Target) -> tuple[Any, Answer | None
 
 
 async def _send(request: HttpRequest) -> Any:
-    token = _BELOW.set(True)
+    token = _IS_WATCHED.set(True)
     try:
         return await request.send(None)
     finally:
-        reset(_BELOW, token)
+        reset(_IS_WATCHED, token)
 
 
 async def _upload(request: HttpRequest, target: Target) -> Any:
     form = None
-    with guard("looking for a batch's file"):
+    with guard("looking for a batch's file"):  # under a limit, a batch whose file was not measured is refused
         form = await _batch_form(request)
     response = await _send(request)
     if form is None or not 200 <= request.status(response) < 300:
