@@ -16,6 +16,8 @@ _VERSION = 1
 
 
 class Used(NamedTuple):
+    """What one test used."""
+
     tokens: int = 0
     turns: int = 0
     cost_usd: float = 0.0
@@ -38,7 +40,7 @@ def read_baseline(path: Path) -> dict[str, Used]:
 
 
 def update_baseline(path: Path, passed: Mapping[str, Used]) -> None:
-    """Tests that failed or did not run keep their entries. A test a line, in order, for small diffs."""
+    """Write what the passing tests used, one a line and in order. Other tests keep their entries."""
     tests = (read_baseline(path) if path.exists() else {}) | dict(passed)
     lines = [
         f"\n    {json.dumps(test)}: {json.dumps(used._asdict())}" for test, used in sorted(tests.items()) if any(used)
@@ -65,7 +67,7 @@ def _used(test: str, entry: object) -> Used:
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """A careless merge leaves a test twice, and JSON would silently keep the last."""
+    """Build a JSON object, but raise for a name that a careless merge left twice, where JSON would keep the last."""
     members: dict[str, Any] = {}
     for name, value in pairs:
         if members.setdefault(name, value) is not value and members[name] != value:

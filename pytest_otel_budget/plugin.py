@@ -18,12 +18,12 @@ if TYPE_CHECKING:
 
     from otel_budget import Session
 
+    from .guarded_test import GuardedTest
     from .suite import Suite
-    from .watch import Watch
 
 _SUITE = "otel_budget_suite"
 _STORES_REPLACED = pytest.StashKey[bool]()
-_EVERY_TEST = pytest.StashKey[bool]()
+_GUARDS_EVERY_TEST = pytest.StashKey[bool]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -38,7 +38,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
-    """A conftest.py may import an app that calls instrument()."""
+    """Replace the real stores this early, since a conftest.py may import an app that calls instrument()."""
     _replace_stores(early_config)
 
 
@@ -51,14 +51,14 @@ def pytest_configure(config: pytest.Config) -> None:
     if options.budget_baseline is None and (options.budget_update or options.budget_tolerance is not None):
         raise pytest.UsageError("--budget-update and --budget-tolerance need --budget-baseline FILE.")
     if options.budget_max_cost is not None or options.budget_baseline is not None or options.budget_top:
-        config.stash[_EVERY_TEST] = True
+        config.stash[_GUARDS_EVERY_TEST] = True
         _suite(config)
     elif config.pluginmanager.has_plugin("xdist") and not hasattr(config, "workerinput"):
-        config.pluginmanager.register(_Listener(config))
+        config.pluginmanager.register(_WorkerReportListener(config))
 
 
-class _Listener:
-    """xdist's controller runs no test, so it learns from the workers' reports that there is something to add up."""
+class _WorkerReportListener:
+    """Starts the `Suite` on xdist's controller, which runs no test, once a worker reports one that used the plugin."""
 
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
@@ -69,25 +69,25 @@ class _Listener:
 
 
 @pytest.fixture(autouse=True)
-def _otel_budget_watch(request: pytest.FixtureRequest) -> Iterator[Watch | None]:
-    """Begins after the fixtures of wider scope, which belong to no one test, and before the test's own."""
+def _otel_budget_guard(request: pytest.FixtureRequest) -> Iterator[GuardedTest | None]:
+    """Guard the test, after the fixtures of wider scope, which belong to no one test, and before its own."""
     item, config = request.node, request.config
     wanted = "budget_session" in request.fixturenames or our_markers(item)
-    if wanted or _EVERY_TEST in config.stash:
-        with _suite(config).watching(item, with_session=bool(wanted)) as watch:
-            yield watch
+    if wanted or _GUARDS_EVERY_TEST in config.stash:
+        with _suite(config).guarding(item, with_session=bool(wanted)) as guarded:
+            yield guarded
     else:
         yield None
 
 
 @pytest.fixture
-def budget_session(request: pytest.FixtureRequest, _otel_budget_watch: Watch | None) -> Iterator[Session]:
+def budget_session(request: pytest.FixtureRequest, _otel_budget_guard: GuardedTest | None) -> Iterator[Session]:
     """This test's `otel_budget.session()`, with the limits of its `budget` marker."""
     with ExitStack() as stack:  # request.getfixturevalue() may ask for it when the test is under way
-        watch = _otel_budget_watch or stack.enter_context(
-            _suite(request.config).watching(request.node, with_session=True)
+        guarded = _otel_budget_guard or stack.enter_context(
+            _suite(request.config).guarding(request.node, with_session=True)
         )
-        yield watch.session()
+        yield guarded.session()
 
 
 def _suite(config: pytest.Config) -> Suite:

@@ -19,15 +19,15 @@ from otel_budget._util.money import format_usd
 from otel_budget._util.text import counted, plain_table, printable, usd
 
 from .baseline import Used, grew, read_baseline, update_baseline
-from .watch import Watch
+from .guarded_test import GuardedTest
 
-_WATCH = pytest.StashKey[Watch]()
+_GUARDED_TEST = pytest.StashKey[GuardedTest]()
 _TOLERANCE = Fraction(10, 100)
 _TOP = 5
 
 
 class Suite:
-    """Under xdist each worker has one, and so has the controller, which only hears the reports."""
+    """The plugin's hooks for one run of pytest. Under xdist, the workers and the controller each have one."""
 
     def __init__(self, config: pytest.Config) -> None:
         options, self._config = config.option, config
@@ -69,15 +69,15 @@ class Suite:
             node.workerinput["otel_budget_cap"] = str(self._cap.folder), self._cap.account
 
     @contextmanager
-    def watching(self, item: pytest.Item, with_session: bool) -> Iterator[Watch]:
-        with Watch(item, self._folder) as watch:
-            item.stash[_WATCH] = watch
+    def guarding(self, item: pytest.Item, with_session: bool) -> Iterator[GuardedTest]:
+        with GuardedTest(item, self._folder) as guarded:
+            item.stash[_GUARDED_TEST] = guarded
             if with_session:
-                watch.session()
-            yield watch
-        if watch.guard.limits and (trouble := watch.guard.note("isolated")) is not None:
+                guarded.session()
+            yield guarded
+        if guarded.guard.limits and (trouble := guarded.guard.note("isolated")) is not None:
             item.warn(pytest.PytestWarning(f"@pytest.mark.budget: {trouble}"))
-        if not watch.reported and (stop := watch.stop()) is not None:
+        if not guarded.reported and (stop := guarded.stop()) is not None:
             pytest.fail(_stopped(stop), pytrace=False)
 
     @pytest.hookimpl(wrapper=True)
@@ -85,33 +85,33 @@ class Suite:
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
-        watch = item.stash.get(_WATCH, None)
-        if watch is None or (call.when == "setup" and report.passed):
+        guarded = item.stash.get(_GUARDED_TEST, None)
+        if guarded is None or (call.when == "setup" and report.passed):
             return report
         if call.when == "teardown":
-            del item.stash[_WATCH]
+            del item.stash[_GUARDED_TEST]
         try:
-            self._judge(watch, _test_id(item), report)
+            self._update_report(guarded, _test_id(item), report)
         except StoreFailure as failure:  # raising here would end the whole run
             if not report.failed:
                 report.outcome, report.longrepr = "failed", f"What this test used cannot be read. {failure}"
         return report
 
-    def _judge(self, watch: Watch, test: str, report: pytest.TestReport) -> None:
-        used = watch.used()
+    def _update_report(self, guarded: GuardedTest, test: str, report: pytest.TestReport) -> None:
+        used = guarded.used()
         if report.when != "teardown":
-            fault = None if report.failed else self._fault(watch, test, used, report.passed)
-            if fault is not None:
-                report.outcome, report.longrepr = "failed", fault
+            failure = None if report.failed else self._failure_message(guarded, test, used, report.passed)
+            if failure is not None:
+                report.outcome, report.longrepr = "failed", failure
                 vars(report).pop("wasxfail", None)
-            watch.reported = report.failed
-            if report.failed and (watch.stop() or fault) and (table := watch.table()):
+            guarded.reported = report.failed
+            if report.failed and (guarded.stop() or failure) and (table := guarded.table()):
                 report.sections.append(("LLM turns", table))
         # Plain data, which xdist sends to the controller with the report.
-        vars(report)["otel_budget"] = [test, list(used), watch.guard.note("unpriced") is not None]
+        vars(report)["otel_budget"] = [test, list(used), guarded.guard.note("unpriced") is not None]
 
-    def _fault(self, watch: Watch, test: str, used: Used, passed: bool) -> str | None:
-        if (stop := watch.stop()) is not None:
+    def _failure_message(self, guarded: GuardedTest, test: str, used: Used, passed: bool) -> str | None:
+        if (stop := guarded.stop()) is not None:
             return _stopped(stop)
         given = self._config.option.budget_tolerance
         tolerance = _TOLERANCE if given is None else given

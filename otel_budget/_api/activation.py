@@ -10,7 +10,7 @@ import time
 from otel_budget._adapters.registry import hook_sdks, stop_hooking
 from otel_budget._adapters.servers.frameworks import hook_servers
 from otel_budget._adapters.threads import carry_into_threads
-from otel_budget._adapters.tracers.processor import JoinedProcessor
+from otel_budget._adapters.tracers.processor import AttachedProcessor
 from otel_budget._adapters.tracers.span_starts import watch_span_starts
 from otel_budget._calls import profiles, traces
 from otel_budget._calls.deferred import batches, jobs
@@ -22,12 +22,13 @@ from otel_budget._util.patch import unpatch_all
 
 _EXIT_SECONDS = 3.0
 
-_processor = JoinedProcessor()
+_processor = AttachedProcessor()
 _active = False
 lock = threading.RLock()
 
 
 def activate() -> None:
+    """Install every hook, and the handler that runs at exit. It is safe to call again."""
     global _active
     with lock:
         state.ensure_configured()
@@ -55,6 +56,7 @@ def unhook() -> None:
 
 
 def deactivate() -> None:
+    """Remove the hooks, send what is pending, and forget the settings and what was spent. Guards stay in force."""
     global _active
     with lock:
         _active = False
@@ -68,8 +70,8 @@ def deactivate() -> None:
         traces.forget()
         profiles.forget()
         forget_notices()
-        for guard in state.observers:
-            guard.activate()
+        for observer in state.observers:
+            observer.activate()
 
 
 def flush_quotas(timeout: float) -> bool:
@@ -82,7 +84,7 @@ def flush_quotas(timeout: float) -> bool:
 
 
 def _at_exit(only_private: bool = True) -> None:
-    """The app's providers have exit handlers of their own, except where no `atexit` runs."""
+    """Settle what is open, and flush. The app's own providers flush themselves, except where no `atexit` runs."""
     end_open_streams()
     jobs.conclude_pending()
     if not flush_quotas(_EXIT_SECONDS):
@@ -91,7 +93,7 @@ def _at_exit(only_private: bool = True) -> None:
 
 
 def _flush_when_child_exits(_key: object = None) -> None:
-    """A multiprocessing child runs its own finalizers in place of `atexit`, and clears them when it starts."""
+    """Flush at the end of a multiprocessing child, which runs no `atexit` and clears its finalizers as it starts."""
     util = sys.modules.get("multiprocessing.util")
     if util is not None and sys.modules["multiprocessing.process"].parent_process() is not None:
         util.Finalize(None, _at_exit, (False,), exitpriority=0)

@@ -1,4 +1,4 @@
-"""The one line, and its opposite."""
+"""`instrument()`, `uninstrument()` and `flush()`."""
 
 from __future__ import annotations
 

@@ -149,7 +149,7 @@ def _stops(scope: Scope, what: str, after_charge: bool) -> Iterator[_Stop]:
 
 
 def add_span(name: str, kind: SpanKind, attributes: dict[str, Any]) -> None:
-    """For a step that is already over."""
+    """Add a span with no duration, for a step that is already over."""
     with guard("recording a step given by hand"):
         scope, parent = here()
         attributes |= {names.RUN_NAME: scope.name} if scope.name else {}

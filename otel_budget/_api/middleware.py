@@ -79,7 +79,7 @@ class _SyncMiddleware(BudgetMiddleware):
 
 
 def _may_be_wsgi(app: Any) -> bool:
-    """A WSGI app is not async, and can be called with two arguments. An ASGI app needs three."""
+    """Whether the app is not async and takes two arguments, as a WSGI app does. An ASGI app takes three."""
     if not callable(app) or inspect.iscoroutinefunction(app) or inspect.iscoroutinefunction(type(app).__call__):
         return False
     try:

@@ -10,7 +10,7 @@ from otel_budget._config.limits import CEILINGS, Limits
 
 
 def one_for_each_limit(budget: Budget) -> tuple[Budget, ...]:
-    """For a request with several limits: budgets that count along with its own, and can each be left out."""
+    """Split a request's limits into a budget for each, so that a later run can replace one and keep the others."""
     kinds = _kinds(budget.limits)
     if len(kinds) < 2 or budget.limits.dry_run:
         return ()

@@ -17,6 +17,7 @@ _FROM_KEYS = ("SIGINT", "SIGQUIT")
 
 
 def run_child(command: Sequence[str], environment: Mapping[str, str]) -> int:
+    """Run a command, pass our signals on to it, and return its exit status."""
     child: subprocess.Popen[bytes] | None = None
     early: list[int] = []
 
@@ -41,7 +42,7 @@ def run_child(command: Sequence[str], environment: Mapping[str, str]) -> int:
 
 
 def _in_foreground() -> bool:
-    """A terminal sends the signals of its keys to every process in the foreground."""
+    """Whether we are in the terminal's foreground, where the child too gets the signals of keys such as Ctrl-C."""
     if sys.platform == "win32":
         return True
     with suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
@@ -50,7 +51,7 @@ def _in_foreground() -> bool:
 
 
 def exit_like_child(status: int) -> NoReturn:
-    """A shell ends its loop only for a command that Ctrl-C has killed, so die of the same signal."""
+    """Exit with the child's status, or die of its signal: a shell ends a loop only for a command that Ctrl-C killed."""
     if -status in (signal.SIGINT, signal.SIGTERM):
         signal.signal(-status, signal.SIG_DFL)
         signal.raise_signal(-status)

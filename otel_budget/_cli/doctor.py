@@ -107,7 +107,7 @@ def _hook_status(sdk: registry.Sdk) -> str:
 
 
 def _import_failure(module: str) -> str | None:
-    """A module that is absent belongs to another version of its SDK, and an optional one may lack what it needs."""
+    """Return why a module cannot be imported, unless it belongs to another version of its SDK or is optional."""
     try:
         with warnings.catch_warnings(action="ignore"):
             importlib.import_module(module)
@@ -162,7 +162,7 @@ def _store_health(settings: Settings) -> str:
 
 
 def _prices(settings: Settings) -> Rows:
-    """The catalog has no date of its own, but it cannot be newer than its file."""
+    """Describe the price catalog. It has no date of its own, so its age is that of its installed file."""
     package = metadata.distribution("genai-prices")
     installed = datetime.fromtimestamp(Path(str(package.locate_file("genai_prices/data.py"))).stat().st_mtime, UTC)
     days = max((datetime.now(UTC) - installed).days, 0)

@@ -22,8 +22,8 @@ from otel_budget._proxy.scopes import link_for_caller
 _MOST_NOTICES = 20
 
 
-class Notices(logging.Handler):
-    """Keeps what would have been logged, since the terminal belongs to the program while it runs."""
+class WarningCollector(logging.Handler):
+    """Keeps our warnings until the program has ended, since the terminal is the program's while it runs."""
 
     def __init__(self) -> None:
         super().__init__(logging.WARNING)
@@ -36,9 +36,9 @@ class Notices(logging.Handler):
 
 @contextmanager
 def proxied(
-    command: Sequence[str], guard: Guard, is_limited: bool, notices: Notices
+    command: Sequence[str], guard: Guard, is_limited: bool, notices: WarningCollector
 ) -> Iterator[tuple[list[str], dict[str, str]]]:
-    """Gives the command to run, and the variables to change. Under a limit it may raise `CannotRelay`."""
+    """Start a proxy, and give the command and the variables to change. Under a limit it may raise `CannotRelay`."""
     proxy = PrivateProxy(link_for_caller, prepare=guard.join)
     logging.getLogger().addHandler(notices)
     try:
@@ -64,7 +64,10 @@ def proxied(
 
 
 def _path_with_wrappers(folder: Path, running: str | None) -> str:
-    """An agent that a script starts gets a `run` of its own inside this one, which reads that agent's settings."""
+    """Return a PATH on which each coding agent is a wrapper script.
+
+    So an agent that a script starts gets a `run` of its own inside this one, which reads that agent's settings.
+    """
     path = path_without_wrappers()
     agents = [name for name in AGENTS if name != running and os.name == "posix" and shutil.which(name, path=path)]
     if not agents:

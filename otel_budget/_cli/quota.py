@@ -25,7 +25,7 @@ from otel_budget._util.csv_cells import csv_cell
 from otel_budget._util.money import format_usd, to_usd
 from otel_budget._util.text import counted, moment, plain_table
 
-Entry = tuple[Account, Balance]
+AccountWithBalance = tuple[Account, Balance]
 
 
 def _store_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -121,7 +121,7 @@ def reset(name: str, key: str | None, yes: bool, store: str | None, service: str
     click.echo(f"Reset {keys} of quota {name!r}, which had spent {spent}.")
 
 
-def _accounts(store: Store, where: str, name: str | None, key: str | None) -> list[Entry]:
+def _accounts(store: Store, where: str, name: str | None, key: str | None) -> list[AccountWithBalance]:
     found = store.balances(name, key)
     if name is not None and not found:
         known = sorted({account.quota for account, _ in store.balances()})
@@ -132,7 +132,7 @@ def _accounts(store: Store, where: str, name: str | None, key: str | None) -> li
     return found
 
 
-def _not_ended(entries: list[Entry], seconds: float) -> list[Entry]:
+def _not_ended(entries: list[AccountWithBalance], seconds: float) -> list[AccountWithBalance]:
     return [entry for entry in entries if not 0 < entry[0].ends_at <= seconds]
 
 

@@ -11,7 +11,7 @@ import click
 
 from otel_budget._budgets.stores.store import StoreFailure
 from otel_budget._cli.child import exit_like_child, run_child
-from otel_budget._cli.proxied import Notices, proxied
+from otel_budget._cli.proxied import WarningCollector, proxied
 from otel_budget._cli.settings import config_option, failure, limit_options, load, say, trace_dir_option
 from otel_budget._config.settings import Settings
 from otel_budget._guard.boot._otel_budget_boot import tell_if_isolated
@@ -27,8 +27,9 @@ _NO_CALL = (
 
 
 class _RunCommand(click.Command):
+    """A command that rejects a limit written after the program's name, where it would go to the program."""
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        """A limit written after the command would go to the program, which would then run without it."""
         given, rest = list(args), super().parse_args(ctx, args)
         command = ctx.params.get("command") or ()
         if "--" not in given[: len(given) - len(command)]:
@@ -62,7 +63,7 @@ def run(command: tuple[str, ...], trace_dir: Path | None, config: Path | None, i
     paths = {"OTEL_BUDGET_TRACE_DIR": trace_dir, "OTEL_BUDGET_CONFIG": config}
     os.environ.update({name: str(path.absolute()) for name, path in paths.items() if path})  # for the proxy too
     with tempfile.TemporaryDirectory(prefix="otel-budget-run-", ignore_cleanup_errors=True) as folder:
-        guard, notices = Guard(Path(folder), "otel-budget run", limits), Notices()
+        guard, notices = Guard(Path(folder), "otel-budget run", limits), WarningCollector()
         is_limited = any(around.limits for around in (*joined(), guard)) or _enforces_limits(settings)
         try:
             guard.balance()  # makes the file, so that the children don't race to

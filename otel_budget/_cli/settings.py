@@ -50,14 +50,14 @@ def _check_cost(_context: click.Context, _option: click.Parameter, cost: float |
 
 
 def say(lines: Iterable[str]) -> None:
-    """On standard error. A closed terminal must not change the exit status."""
+    """Print lines on standard error. A closed terminal is ignored, so that it does not change the exit status."""
     with suppress(OSError):
         for line in lines:
             click.echo(f"otel-budget: {printable(line)}", err=True)
 
 
 def load(**given: Any) -> Settings:
-    """As the program would see them: options, then the environment, then the file."""
+    """Load the settings as the program would see them: from the options, then the environment, then the file."""
     try:
         return load_settings({name: value for name, value in given.items() if value is not None})
     except SettingError as error:
@@ -65,6 +65,7 @@ def load(**given: Any) -> Settings:
 
 
 def failure(cause: object) -> click.ClickException:
+    """Return the error with which a subcommand ends, with no secrets or control characters in its message."""
     return click.ClickException(printable(without_secrets(str(cause))))
 
 

@@ -19,7 +19,7 @@ from otel_budget._util.text import printable
 
 
 class NoStoreYet(click.ClickException):
-    """The store's file does not exist. Looking must not make one, least of all at a mistyped path."""
+    """The store's file does not exist. A command that only reads must not create it, as the path may be mistyped."""
 
 
 def services_here() -> list[str]:
@@ -30,7 +30,7 @@ def services_here() -> list[str]:
 
 @contextmanager
 def opened_store(settings: Settings, may_create: bool = False) -> Iterator[tuple[Store, str]]:
-    """The store that a program with these settings uses, and words for it."""
+    """Open the store that a program with these settings uses. Gives it with a description for messages."""
     try:
         url, service = state.find_store(settings)
     except SettingError:

@@ -96,10 +96,11 @@ class Limits:
 
     @property
     def ceilings(self) -> tuple[int | None, ...]:
+        """The limits on cost, tokens and turns, in that order."""
         return self.max_cost, self.max_total_tokens, self.max_turns
 
     def for_child(self, **checked: Any) -> Limits:
-        """A budget inside this one has its own ceilings, and inherits how to act on them."""
+        """Return the limits of a budget inside this one. It has only the given ceilings, and inherits the rest."""
         key = tuple(checked.items()) if checked.keys() <= CEILINGS.keys() else None  # others may hold the app's objects
         child = self._children.get(key)
         if child is None:
@@ -111,6 +112,7 @@ class Limits:
         return child
 
     def tightened(self, other: Limits) -> Limits:
+        """Return these limits with the lower ceiling of each kind, or `other` if these have no ceiling."""
         if not self.binds or self is other:
             return other
         pairs = {name: (getattr(self, name), getattr(other, name)) for name in CEILINGS}

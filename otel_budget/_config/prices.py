@@ -17,7 +17,7 @@ _PRICE_KEYS = {name: f"{name}_mtok" for name in _PER_MILLION} | {
     "pictures_per_1k": "pictures_kcount",
     "requests_per_1k": "requests_kcount",
 }
-_LOOKS_PER_TOKEN = 0.001  # no model is this cheap per million, and none this dear per token
+_LOOKS_PER_TOKEN = 0.001  # no model is this cheap per million, and none this expensive per token
 
 
 def check_prices(name: str, value: Any) -> UserPrices:

@@ -115,7 +115,7 @@ _WORDS = {"none": None, "true": True, "false": False}
 
 
 def load_settings(arguments: Mapping[str, Any]) -> Settings:
-    """Raises `SettingError` for a bad value in any source, even one that another source overrides."""
+    """Merge and check the settings. A bad value raises `SettingError`, even if another source overrides it."""
     given = dict(arguments)
     config = given.pop("config", None) or os.environ.get(f"{ENV_PREFIX}CONFIG", "").strip()
     checked = _read_file(values.path("config", config)) if config else {}

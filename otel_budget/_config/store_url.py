@@ -68,7 +68,7 @@ def _sqlite_path(rest: str) -> Path:
 
 
 def parse_redis_url(url: str) -> RedisUrl:
-    """Raises `ValueError` if the URL is not well formed."""
+    """Split a Redis store's URL into its parts. Raises `ValueError` if it is not well formed."""
     whole_scheme, _, rest = url.partition("://")
     scheme, _, kind = whole_scheme.partition("+")
     name = "/(?P<name>[^/?#@]+)" if kind == "sentinel" else "(?P<name>)"

@@ -103,22 +103,24 @@ def one_of(*choices: str) -> Check[str]:
 
 
 def optional(check: Check[T]) -> Check[T | None]:
+    """Return a check that also takes None."""
     return lambda name, value: None if value is None else check(name, value)
 
 
 def or_empty(check: Check[T], empty: object) -> Check[T]:
-    """For a list or a table, where None means that there is nothing in it."""
+    """Return a check for a list or a table, in which None stands for an empty one."""
     return lambda name, value: check(name, empty if value is None else value)
 
 
 def several(check: Check[T]) -> Check[tuple[T, ...]]:
-    """A list, or one value alone."""
+    """Return a check for a list of such values, or for one alone."""
     return lambda name, value: tuple(
         check(name, item) for item in (value if isinstance(value, list | tuple | set | frozenset) else [value])
     )
 
 
 def check_all(checks: Mapping[str, Check[Any]], given: Mapping[str, Any], where: str = "") -> dict[str, Any]:
+    """Check each given setting with the check of its name. `where` is added to the name in messages."""
     for name in given:
         if name not in checks:
             raise unknown(name, checks, where)

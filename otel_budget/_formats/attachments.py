@@ -11,7 +11,7 @@ from contextvars import ContextVar
 from functools import cache
 
 from otel_budget._formats.density import estimate_tokens
-from otel_budget._formats.vision import Size, image_tokens
+from otel_budget._formats.vision import Dimensions, image_tokens
 from otel_budget._util.recent import Recent
 
 MOST_DOCUMENT_TOKENS = 2_000_000  # no model that reads documents takes a longer prompt
@@ -29,7 +29,7 @@ _page_counts: Recent[int, int] = Recent()  # by the file's hash
 _counting_pages = ContextVar("otel_budget_counting_pages", default=False)
 
 
-def picture_size(data: str | bytes) -> Size | None:
+def picture_size(data: str | bytes) -> Dimensions | None:
     """The width and height in a picture's header, or None for a URL or a format that is not known."""
     import imagesize  # type: ignore[import-untyped]
 

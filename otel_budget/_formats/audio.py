@@ -29,7 +29,7 @@ _HEADROOM = 2
 
 
 def with_length(body: Json, file: Any) -> Json:
-    """A transcription's fields and the length of its upload: bytes, an open file, or either in an httpx tuple."""
+    """Return a transcription's fields with its length. `file` is bytes, an open file, or either in an httpx tuple."""
     content = file[1] if isinstance(file, tuple) else file
     stream = io.BytesIO(content) if isinstance(content, bytes) else content
     with suppress(AttributeError, OSError, ValueError):  # what cannot be rewound is left unread
@@ -53,6 +53,8 @@ def _length(stream: BinaryIO) -> float:
 
 
 class Speech(Api):
+    """Text to speech. Some models bill by the character, and others by the token."""
+
     operation = "speech"
     turns = 0
     conversation_field = "input"
@@ -86,6 +88,8 @@ class Speech(Api):
 
 
 class Transcription(Api):
+    """Speech to text. Some models bill by the second, and others by the token."""
+
     operation = "transcription"
     turns = 0
     conversation_field = "prompt"

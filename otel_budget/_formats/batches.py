@@ -15,10 +15,10 @@ _ENDED = ("completed", "failed", "expired", "cancelled")
 
 
 class Batches(Unpriced):
-    """Submitting one, and its results. Through a hook that does not follow it to its results, a batch is unpriced."""
+    """Reads the submission of a batch, its status and its results. Where no `Job` follows it, a batch is unpriced."""
 
     def requests_in(self, body: Json) -> list[Json]:
-        """Anthropic takes them in the body. Others take a file, which was uploaded earlier."""
+        """Return the requests in the body, where Anthropic takes them. Others take a file that was uploaded earlier."""
         return [as_object(item.get("params")) for item in as_objects(body.get("requests"))]
 
     def read_reply(self, document: Json, reply: Reply) -> None:
@@ -41,7 +41,7 @@ class Batches(Unpriced):
         return str(batch.get("status")).lower() in _ENDED or batch.get("processing_status") == "ended"
 
     def did_nothing(self, batch: Json) -> bool:
-        """For one that has ended. Azure may write to blob storage, so having no output file does not prove it."""
+        """Whether an ended batch has nothing to bill. Having no output file is no proof: Azure may use blob storage."""
         counts = as_object(batch.get("request_counts"))
         if "processing_status" in batch:  # Anthropic's has results even then, and bills only those that succeeded
             return counts.get("succeeded") == 0

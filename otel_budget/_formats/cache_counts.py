@@ -17,7 +17,7 @@ _LONG_LIVED = re.compile(r"(?<!\d)(1|12)_?h(?![a-z])")
 
 
 def read_cache_counts(fields: Json, tokens: Tokens) -> None:
-    """Hosts often give one count under several names, some of them left at zero, so the largest is taken."""
+    """Add the cache's counts in `fields` to `tokens`. Of several names for one count, the largest value is taken."""
     for name, kind in _cache_fields(tuple(fields)):
         if not (value := fields[name]):
             continue
@@ -39,7 +39,7 @@ def _cache_fields(names: tuple[str, ...]) -> tuple[tuple[str, str], ...]:
 
 
 def _kind_of(name: str) -> str | None:
-    """A name with any other word in it, such as `miss`, `audio` or `cost`, counts something else."""
+    """Return which cache count a field is, or None if its name has another word, such as `miss`, `audio` or `cost`."""
     words = {word.lower() for word in _WORD.findall(name)} - _FILLER
     if not words & _CACHE:
         return None

@@ -15,7 +15,7 @@ from otel_budget._usage import Tokens
 _DOCUMENTS_IN_A_SEARCH = 100
 
 
-def _billed(fields: Json) -> Tokens | None:
+def _billed_tokens(fields: Json) -> Tokens | None:
     billed = as_object(as_object(fields.get("usage") or fields.get("meta")).get("billed_units"))
     if not billed:
         return None
@@ -31,11 +31,13 @@ def _read_ending(fields: Json, reply: Reply) -> None:
     if reason := as_text(fields.get("finish_reason")):
         reply.finish_reasons, reply.cut = (reason,), reason == "MAX_TOKENS"
         reply.error = reason if reason.startswith(("ERROR", "TIMEOUT")) else None
-    reply.tokens = _billed(fields)
+    reply.tokens = _billed_tokens(fields)
     reply.final = reply.has_usage()
 
 
-class Chat(Api):
+class CohereChat(Api):
+    """Chat in version 2."""
+
     max_fields = ("max_tokens",)
     worth_parsing = re.compile(rb'"message-end"')
 
@@ -67,7 +69,7 @@ class Chat(Api):
 
 
 def _read_message(message: Json, first: int, reply: Reply) -> None:
-    """A stream has single objects where a whole reply has lists."""
+    """Read a whole reply's message, or a stream's piece of one, which has single objects in place of lists."""
     content, calls = message.get("content"), message.get("tool_calls")
     reply.add_text("reasoning", "reasoning", message.get("tool_plan"))
     for block in as_objects(content if type(content) is list else [content]):
@@ -114,7 +116,9 @@ class FirstVersion(Api):
         return Event.CLOSING
 
 
-class Embed(Embeddings):
+class CohereEmbed(Embeddings):
+    """Embeddings of texts and pictures, in both versions."""
+
     conversation_field = "texts"
 
     def read_request(self, body: Json) -> Request:
@@ -125,11 +129,13 @@ class Embed(Embeddings):
 
     def read_reply(self, document: Json, reply: Reply) -> None:
         super().read_reply(document, reply)  # other hosts that rerank report usage as OpenAI does
-        if (billed := _billed(document)) is not None:
+        if (billed := _billed_tokens(document)) is not None:
             reply.tokens, reply.final = billed, True
 
 
-class Rerank(Embed):
+class Rerank(CohereEmbed):
+    """Reranking, at Cohere and the hosts that copy it. It is billed by the search, or by the token."""
+
     operation = "rerank"
     conversation_field = "documents"
 
@@ -140,8 +146,8 @@ class Rerank(Embed):
         prompt.add_units("rerank_searches", 1 + count // _DOCUMENTS_IN_A_SEARCH)
 
 
-COHERE_CHAT = Chat()
+COHERE_CHAT = CohereChat()
 COHERE_V1_CHAT = FirstVersion("chat", "message")
 COHERE_GENERATE = FirstVersion("text_completion", "prompt")
-COHERE_EMBED = Embed()
+COHERE_EMBED = CohereEmbed()
 RERANK = Rerank()

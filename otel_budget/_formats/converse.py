@@ -15,18 +15,14 @@ from otel_budget._formats.endpoint import Endpoint
 from otel_budget._formats.fields import REMOVED, Json, as_arguments, as_count, as_object, as_objects, as_text
 from otel_budget._formats.guardrails import GUARDRAIL, read_guardrail_trace
 from otel_budget._formats.prompt import BUILT_IN_TOOL_TOKENS, STORED_CONTEXT_TOKENS, VIDEO_TOKENS, Prompt
-from otel_budget._prices.catalog import Variant
+from otel_budget._formats.service_tier import tier_variant
 from otel_budget._usage import Tokens
 
 _STORED_PROMPT = ":prompt/"  # in its ARN. It has its own settings, and Bedrock rejects any others.
 
 
-def tier_variant(tier: object) -> Variant:
-    return (("service_tier", str(tier)),) if tier in ("priority", "flex") else ()
-
-
 def read_counts(usage: Json) -> Tokens | None:
-    """Bedrock spells these in two ways, and leaves the cache out of the input."""
+    """Read Bedrock's token counts, which it spells in two ways. Its input count leaves the cache out."""
 
     def count(name: str) -> int | None:
         return as_count(usage.get(f"{name}Tokens", usage.get(f"{name}TokenCount")))
@@ -63,8 +59,8 @@ def _weigh_block(part: Json, prompt: Prompt) -> bool:
         prompt.long_cache = prompt.long_cache or fields.get("ttl") == "1h"
     elif kind == "reasoningContent":
         thought = as_object(fields.get("reasoningText"))
-        sealed = thought.get("signature") or fields.get("redactedContent")
-        prompt.allowance += len(sealed) // 3 if isinstance(sealed, str | bytes) else 0
+        encrypted = thought.get("signature") or fields.get("redactedContent")
+        prompt.allowance += len(encrypted) // 3 if isinstance(encrypted, str | bytes) else 0
         prompt.add(thought.get("text"))
     else:
         return False
@@ -72,6 +68,8 @@ def _weigh_block(part: Json, prompt: Prompt) -> bool:
 
 
 class Converse(Api):
+    """Converse and ConverseStream, and Nova's own format, which is nearly the same."""
+
     schema_fields = frozenset(("toolConfig", "outputConfig", "additionalModelRequestFields"))
     base_tokens = 64
     schema_tokens = 800
@@ -164,6 +162,7 @@ class Converse(Api):
 
 
 def _with_tools_as_text(message: Json) -> Json:
+    """Return the message with its tool calls and tool results rewritten as plain text."""
     blocks: list[Json] = []
     for block in as_objects(message.get("content")):
         if call := as_object(block.get("toolUse")):

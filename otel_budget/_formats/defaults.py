@@ -12,6 +12,7 @@ from otel_budget._formats.fields import as_object
 
 
 def default_maximum(endpoint: Endpoint, request: Request) -> int | None:
+    """Return the host's own maximum output for a request that states none, or None if it is not known."""
     if request.max_output is not None:
         return None
     if endpoint.provider == "aws.bedrock" and "anthropic.claude" in request.model:

@@ -63,7 +63,7 @@ def template_tokens(model: str) -> int:
 
 
 def _sample(text: str) -> str:
-    """One slice from each stretch of the text. Its place varies, or records of one length would all show one field."""
+    """Return a slice from each stretch of the text. Its place varies, or equal records would all show one field."""
     stretch, places = len(text) // _SLICES, random.Random(0)
     starts = (number * stretch + places.randrange(stretch) for number in range(_SLICES))
     return "".join(text[start : start + _SLICE] for start in starts)

@@ -14,6 +14,7 @@ _CALLERS_TOOL_FIELDS = frozenset(("name", "toolSpec", "cachePoint", "functionDec
 
 
 def has_effects(body: Json) -> bool:
+    """Whether the request changes what the provider stores, or has tools that the provider runs."""
     if any(body.get(field) for field in _STATEFUL_FIELDS) or not _HOSTED_TOOL_FIELDS.isdisjoint(body):
         return True
     tools = as_objects(body.get("tools") or as_object(body.get("toolConfig")).get("tools"))

@@ -8,6 +8,8 @@ from otel_budget._formats.openai_usage import read_head, read_usage
 
 
 class Embeddings(Api):
+    """Embeddings, on OpenAI and the hosts that copy it. They take no turn, and only the input is billed."""
+
     operation = "embeddings"
     turns = 0
     conversation_field = "input"

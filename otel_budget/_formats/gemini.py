@@ -12,10 +12,12 @@ from typing import Any, ClassVar
 
 from otel_budget._formats import tool_choice
 from otel_budget._formats.api import Api, Event, Reply, Request
+from otel_budget._formats.embeddings import Embeddings
 from otel_budget._formats.endpoint import Endpoint
 from otel_budget._formats.fields import Json, as_arguments, as_count, as_object, as_objects, as_text, error_code
-from otel_budget._formats.gemini_usage import billed_searches, read_usage, tier_variant
+from otel_budget._formats.gemini_usage import billed_searches, read_usage
 from otel_budget._formats.prompt import BUILT_IN_TOOL_TOKENS, SEARCHES, VIDEO_TOKENS, WEB_TOOL_TOKENS, Prompt
+from otel_budget._formats.service_tier import tier_variant
 from otel_budget._usage import Tokens
 
 # Fees that no catalog has. Each counts as an unpriced charge beside the call's tokens.
@@ -27,13 +29,16 @@ _PICTURE_TOKENS = 2_000  # an answer with less room than this cannot hold a pict
 _VIDEO_BYTES_IN_A_TOKEN = 100  # 300 tokens a second at 240 kbit/s
 
 
-def field(fields: Json, name: str) -> Any:
-    """Requests may spell any name in camel case or snake case."""
+def field(fields: object, name: str) -> Any:
+    """Return a field by its name in camel case, or None. Google takes snake case too, and its SDK uses both."""
+    if not isinstance(fields, dict):
+        return None
     value = fields.get(name)
     return fields.get(_snake(name)) if value is None else value
 
 
 def read_output_kind(request: Request, modalities: object) -> None:
+    """Note on the request whether it asks for pictures, video or audio, which cost more than text."""
     asked = str(modalities).lower() if modalities else request.model
     if "image" in asked or "banana" in asked:
         request.output_unit, request.least_output = "output_image_tokens", _PICTURE_TOKENS
@@ -44,7 +49,7 @@ def read_output_kind(request: Request, modalities: object) -> None:
 
 
 def survey_tool(name: str, model: str, prompt: Prompt) -> None:
-    """For a tool that Google runs. Search results are paid for by the fee, and fetched pages as input."""
+    """Add the allowance for a tool that Google runs. A search has a fee, and fetched pages are billed as input."""
     name = name.lower().replace("_", "")
     prompt.add_unseen(WEB_TOOL_TOKENS if name == "urlcontext" else BUILT_IN_TOOL_TOKENS)
     if name.startswith(("googlesearch", "enterprisewebsearch")):
@@ -52,7 +57,7 @@ def survey_tool(name: str, model: str, prompt: Prompt) -> None:
 
 
 def weigh_media(kind: str, data: object, part: Json, prompt: Prompt) -> None:
-    """`kind` starts as a MIME type does. `data` is None for a file that Google fetches."""
+    """Add a file to the prompt. `kind` starts as a MIME type does. `data` is None for a file that Google fetches."""
     size = len(data) if isinstance(data, str | bytes) else 0
     if kind.startswith("image"):
         prompt.add_picture(part)
@@ -77,12 +82,14 @@ def _weigh_part(part: Json, prompt: Prompt) -> bool:
         prompt.add([value for key, value in part.items() if not key.endswith("ignature")])
     else:
         return False
-    if isinstance(sealed := field(part, "thoughtSignature"), str | bytes):
-        prompt.allowance += len(sealed) // 3  # billed as the thoughts inside it
+    if isinstance(encrypted := field(part, "thoughtSignature"), str | bytes):
+        prompt.allowance += len(encrypted) // 3  # billed as the thoughts inside it
     return True
 
 
 class Gemini(Api):
+    """generateContent and streamGenerateContent."""
+
     operation = "generate_content"
     conversation_field = "contents"
     schema_fields = frozenset(("tools", "generationConfig", "generation_config"))
@@ -165,7 +172,7 @@ class Gemini(Api):
         return kind
 
     def split_closing(self, event: Json) -> tuple[Json, Json] | None:
-        """Function calls stay with the closing half, since the SDK runs them as soon as it sees them."""
+        """Split the last event. Function calls go in the closing half, since the SDK runs any that it sees."""
         shown, kept = [], []
         for candidate in as_objects(event.get("candidates")):
             content = as_object(candidate.get("content"))
@@ -183,19 +190,11 @@ class Gemini(Api):
         return _typed_parts(as_object(field(body, "systemInstruction"))), messages
 
 
-class GeminiEmbeddings(Api):
+class GeminiEmbeddings(Embeddings):
     """embedContent, batchEmbedContents, and Vertex AI's predict."""
 
-    operation = "embeddings"
-    turns = 0
     conversation_field = "requests"
-    base_tokens = 2
     weigh_part = staticmethod(_weigh_part)
-
-    def read_request(self, body: Json) -> Request:
-        request = super().read_request(body)
-        request.max_output, request.lowerable = 0, False
-        return request
 
     def read_reply(self, document: Json, reply: Reply) -> None:
         if not read_usage(as_object(document.get("usageMetadata")), reply):
@@ -209,7 +208,7 @@ class GeminiEmbeddings(Api):
 
 
 class CacheCreation(Gemini):
-    """The content is billed once as input. The reply's count then sizes each request that names the cache."""
+    """Making a cache, whose content is billed once as input. The reply's count sizes each request that names it."""
 
     operation = "create_cache"
     turns = 0
@@ -218,7 +217,7 @@ class CacheCreation(Gemini):
         return Request(body, str(body.get("model")).rpartition("/")[2], {}, max_output=0, lowerable=False)
 
     def survey(self, request: Request, prompt: Prompt) -> None:
-        """Its tools are stored, not run."""
+        """Add nothing, since a cache's tools are stored and not run."""
 
     def read_reply(self, document: Json, reply: Reply) -> None:
         reply.id = _cache_id(document.get("name"))
@@ -228,7 +227,7 @@ class CacheCreation(Gemini):
 
 
 def _read_candidate(candidate: Json, reply: Reply) -> bool:
-    """Returns whether it has something that the caller would act on: a function call, or its end."""
+    """Read a candidate, and return whether it has something that the caller acts on: a function call, or its end."""
     index = as_count(candidate.get("index")) or 0
     acts = False
     for part in as_objects(as_object(candidate.get("content")).get("parts")):
@@ -250,7 +249,7 @@ def _read_candidate(candidate: Json, reply: Reply) -> bool:
 
 
 def _continuation(fields: Json) -> int | None:
-    """The token is base64, and the SDK sends it back in the other alphabet."""
+    """Return a hash of the continuation token, in either base64 alphabet, since the SDK sends it back in the other."""
     token = as_text(field(fields, "continuationToken"))
     return None if token is None else hash(token.replace("-", "+").replace("_", "/").rstrip("="))
 
@@ -267,7 +266,7 @@ def _read_function_call(call: Json, index: int, reply: Reply) -> None:
 
 
 def _read_grounding(grounding: Json, reply: Reply) -> None:
-    """Google bills each distinct query that is not empty. `reply.usage` has them as its keys."""
+    """Note the searches, as the keys of `reply.usage`. Google bills each distinct query that is not empty."""
     for kind in ("webSearchQueries", "imageSearchQueries"):
         queries = grounding.get(kind)
         if type(queries) is list and (asked := {f"{kind} {query}": 1 for query in queries if query}):
@@ -288,7 +287,7 @@ def _typed_parts(content: Json) -> list[Json]:
 
 
 def _cache_id(name: object) -> str | None:
-    """Vertex AI puts the project in front, by name or by number."""
+    """Return a cache's name without the project, which Vertex AI puts in front by name or by number."""
     return f"cachedContents/{name.rpartition('/')[2]}" if isinstance(name, str) and name else None
 
 

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import re
-from functools import cache
-from typing import Any
 
 from otel_budget._formats.api import Event, Reply, Request
 from otel_budget._formats.fields import Json, as_arguments, as_count, as_object, as_objects, as_text
-from otel_budget._formats.gemini import GEMINI
+from otel_budget._formats.gemini import GEMINI, field
 from otel_budget._formats.gemini_usage import billed_searches, read_usage
 from otel_budget._formats.live import (
     SECONDS_AHEAD,
@@ -17,7 +15,7 @@ from otel_budget._formats.live import (
     Received,
     Sent,
     Signal,
-    Size,
+    TokenCount,
     VoiceApi,
     VoiceRequest,
 )
@@ -36,18 +34,7 @@ _LONGEST_RESPONSES = 4
 _resumable: Recent[str, Conversation] = Recent(1_000)  # by the handle with which a new connection takes it up
 
 
-@cache
-def _snake_case(name: str) -> str:
-    return re.sub("[A-Z]", lambda letter: "_" + letter[0].lower(), name)
-
-
-def _get(fields: object, name: str) -> Any:
-    """The server takes either spelling, and the SDK uses both."""
-    fields = as_object(fields)
-    return fields.get(name, fields.get(_snake_case(name)))
-
-
-class LiveResponse(VoiceApi):
+class GeminiLiveResponse(VoiceApi):
     """One turn of the model's. Its usage is for that turn alone, and the latest report replaces earlier ones."""
 
     operation = GEMINI.operation
@@ -76,7 +63,7 @@ class LiveResponse(VoiceApi):
         return Event.CONTENT
 
 
-LIVE = LiveResponse()
+LIVE = GeminiLiveResponse()
 
 
 class GeminiLive(LiveProtocol):
@@ -93,25 +80,25 @@ class GeminiLive(LiveProtocol):
         self._speaks, self._searches = True, False
 
     def read_sent(self, message: Json) -> Sent:
-        if (live := _get(message, "realtimeInput")) is not None:
-            chunks, self.audio_seconds = _get(live, "mediaChunks"), 0
-            for blob in as_objects([_get(live, "audio"), _get(live, "video"), chunks]) + as_objects(chunks):
+        if (live := field(message, "realtimeInput")) is not None:
+            chunks, self.audio_seconds = field(live, "mediaChunks"), 0
+            for blob in as_objects([field(live, "audio"), field(live, "video"), chunks]) + as_objects(chunks):
                 seconds = _seconds_in(blob)
                 self.audio_seconds += seconds or 0
                 tokens = _FRAME_TOKENS if seconds is None else seconds * _TOKENS_A_SECOND
-                self.conversation.add(Size(tokens, tokens))  # a picture's tokens cost no more than those of audio
-            if text := as_text(_get(live, "text")):
+                self.conversation.add(TokenCount(tokens, tokens))  # a picture's tokens cost no more than those of audio
+            if text := as_text(field(live, "text")):
                 self.conversation.add_text(text, self._model)
             return Sent.REQUEST if text else Sent.INPUT
-        if (content := _get(message, "clientContent")) is not None:
+        if (content := field(message, "clientContent")) is not None:
             prompt = Prompt(GEMINI.weigh_part)
-            prompt.add(_get(content, "turns"))
+            prompt.add(field(content, "turns"))
             self.conversation.add_prompt(prompt, self._model)
-            return Sent.REQUEST if _get(content, "turnComplete") else Sent.OTHER
-        if (results := _get(message, "toolResponse")) is not None:
+            return Sent.REQUEST if field(content, "turnComplete") else Sent.OTHER
+        if (results := field(message, "toolResponse")) is not None:
             self.conversation.add_text(results, self._model)
             is_silent = all(
-                item.get("scheduling") == "SILENT" for item in as_objects(_get(results, "functionResponses"))
+                item.get("scheduling") == "SILENT" for item in as_objects(field(results, "functionResponses"))
             )
             return Sent.OTHER if is_silent else Sent.REQUEST
         if "setup" in message:
@@ -132,16 +119,19 @@ class GeminiLive(LiveProtocol):
         return tuple(signals)
 
     def request(self, message: Json) -> Request:
-        request = self.unrequested(False, {})
+        request = self.server_started_request(False, {})
         if "setup" in message:
             request.lowerable, request.choices = True, _LONGEST_RESPONSES
             request.least_output //= _LONGEST_RESPONSES
         return request
 
-    def unrequested(self, ahead: bool, event: Json) -> Request:
+    def server_started_request(self, ahead: bool, event: Json) -> Request:
         audio = SECONDS_AHEAD * _TOKENS_A_SECOND * ahead
         request = VoiceRequest({}, self._model, {}, True, self._maximum, lowerable=False)
-        request.context, request.searches = self.conversation.size.plus(Size(audio, audio)), SEARCHES * self._searches
+        request.context, request.searches = (
+            self.conversation.size.plus(TokenCount(audio, audio)),
+            SEARCHES * self._searches,
+        )
         if self._speaks:
             request.output_unit, request.attributes["gen_ai.output.type"] = "output_audio_tokens", "speech"
         return request
@@ -156,22 +146,22 @@ class GeminiLive(LiveProtocol):
         return message | {"setup": setup | {"generationConfig": config | edits}}
 
     def _set_up(self, setup: Json) -> None:
-        config = _get(setup, "generationConfig")
+        config = field(setup, "generationConfig")
         self._model = (as_text(setup.get("model")) or "").rpartition("/")[2]
-        self._maximum = as_count(_get(config, "maxOutputTokens")) or None
-        self._speaks = str(_get(config, "responseModalities")).upper() != "['TEXT']"
-        self._searches = any(_get(tool, "googleSearch") is not None for tool in as_objects(setup.get("tools")))
+        self._maximum = as_count(field(config, "maxOutputTokens")) or None
+        self._speaks = str(field(config, "responseModalities")).upper() != "['TEXT']"
+        self._searches = any(field(tool, "googleSearch") is not None for tool in as_objects(setup.get("tools")))
         if _REPORTS_NO_USAGE.search(self._model):
             self.uncountable = f"a Gemini Live session with {self._model}"
-        if handle := as_text(_get(_get(setup, "sessionResumption"), "handle")):
+        if handle := as_text(field(field(setup, "sessionResumption"), "handle")):
             earlier = _resumable.get(handle)
-            self.conversation.add(earlier.size if earlier else Size(STORED_CONTEXT_TOKENS, STORED_CONTEXT_TOKENS))
-        self.conversation.add_text([_get(setup, "systemInstruction"), setup.get("tools")], self._model)
+            self.conversation.add(earlier.size if earlier else TokenCount(STORED_CONTEXT_TOKENS, STORED_CONTEXT_TOKENS))
+        self.conversation.add_text([field(setup, "systemInstruction"), setup.get("tools")], self._model)
 
 
 def _seconds_in(blob: Json) -> float | None:
-    """None for a picture."""
-    kind = as_text(_get(blob, "mimeType")) or "audio"
+    """Return the length of a piece of audio, or None for a picture."""
+    kind = as_text(field(blob, "mimeType")) or "audio"
     if not kind.startswith("audio"):
         return None
     rate = int(stated[1]) if (stated := _SAMPLE_RATE.search(kind)) else _USUAL_SAMPLE_RATE

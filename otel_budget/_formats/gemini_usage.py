@@ -6,7 +6,7 @@ import re
 
 from otel_budget._formats.api import Reply
 from otel_budget._formats.fields import Json, as_count, as_objects
-from otel_budget._prices.catalog import Variant
+from otel_budget._formats.service_tier import tier_variant
 from otel_budget._usage import Tokens
 
 _MODALITIES = {"audio": "audio", "image": "image", "document": "image", "video": "video"}  # pages bill as images
@@ -20,13 +20,8 @@ _DETAILS = {
 _BILLS_SEARCH_BY_PROMPT = re.compile(r"gemini-[12]\.")
 
 
-def tier_variant(tier: object) -> Variant:
-    """From a service tier, or from Vertex AI's traffic type."""
-    name = str(tier).lower().rpartition("_")[2]
-    return (("service_tier", name),) if name in ("flex", "priority") else ()
-
-
 def billed_searches(model: str | None, queries: int) -> int:
+    """Return how many searches are billed. Before Gemini 3, all the queries of one prompt count as one."""
     return min(queries, 1) if _BILLS_SEARCH_BY_PROMPT.search(model or "") else queries
 
 
@@ -37,7 +32,7 @@ def add_modalities(tokens: Tokens, unit: str, details: object, count_field: str 
 
 
 def read_usage(usage: Json, reply: Reply) -> bool:
-    """Each chunk has the totals so far. Thoughts, and what tools fetched, are outside the two main counts."""
+    """Read the totals so far, and return whether there were any. Thoughts and fetched pages are counted apart."""
     if tier := usage.get("serviceTier") or usage.get("trafficType"):
         reply.variant = tier_variant(tier)
     prompt = as_count(usage.get("promptTokenCount"))

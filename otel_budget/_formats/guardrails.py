@@ -35,7 +35,7 @@ def read_guardrail_trace(trace: object, reply: Reply) -> None:
 
 
 def worst_guardrail_fee(request: Request, prompt: Prompt) -> int:
-    """The most that a trace can show, in nanodollars. The request does not name the policies, so all are assumed."""
+    """Return the most that a guardrail's trace can show, in nanodollars. All policies count, as none is named."""
     if not str(as_object(request.body.get("guardrailConfig")).get("trace")).lower().startswith("enabled"):
         return 0
     sent = prompt.framing + sum(map(len, prompt.texts))  # the size of a plain conversation is in `framing`

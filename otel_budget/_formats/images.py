@@ -21,13 +21,15 @@ _DALL_E_2 = {"256x256": 0.016, "512x512": 0.018}
 
 
 def picture_tokens(quality: object, size: object) -> int:
-    """Unless they are stated, high quality and the largest standard size."""
+    """Return the output tokens of one picture. The defaults are high quality and the largest standard size."""
     sides = re.fullmatch(r"(\d{1,5})x(\d{1,5})", str(size))
     area = int(sides[1]) * int(sides[2]) if sides else 1.5 * _SQUARE
     return int(_SQUARE_TOKENS.get(str(quality), _SQUARE_TOKENS["high"]) * area / _SQUARE)
 
 
 class Images(Api):
+    """Making and editing pictures. DALL-E bills by the picture, and later models by the token."""
+
     operation = "image_generation"
     conversation_field = "prompt"
     base_tokens = 8

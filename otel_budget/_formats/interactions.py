@@ -10,8 +10,9 @@ from otel_budget._formats.api import Api, Event, Reply, Request
 from otel_budget._formats.endpoint import Endpoint
 from otel_budget._formats.fields import Json, as_arguments, as_count, as_object, as_objects, as_text, error_code
 from otel_budget._formats.gemini import MAPS_GROUNDING, read_output_kind, survey_tool, weigh_media
-from otel_budget._formats.gemini_usage import add_modalities, billed_searches, tier_variant
+from otel_budget._formats.gemini_usage import add_modalities, billed_searches
 from otel_budget._formats.prompt import WEB_TOOL_TOKENS, Prompt, weigh_typed_part
+from otel_budget._formats.service_tier import tier_variant
 from otel_budget._usage import Tokens
 
 _RUNNING = (None, "in_progress", "queued")
@@ -35,6 +36,8 @@ def _weigh_part(part: Json, prompt: Prompt) -> bool:
 
 
 class Interactions(Api):
+    """The Interactions API, for a model or an agent."""
+
     operation = "generate_content"
     conversation_field = "input"
     base_tokens = 16
@@ -118,8 +121,8 @@ class StoredInteraction(Interactions):
     turns = 0
 
 
-class Decisions(Interactions):
-    """Answers are labels and scores, with no maximum to lower."""
+class GoogleDecisions(Interactions):
+    """The Decisions API. Its answers are labels and scores, with no maximum to lower."""
 
     def read_request(self, body: Json) -> Request:
         request = super().read_request(body)
@@ -168,4 +171,4 @@ def _read_usage(usage: Json, reply: Reply) -> bool:
 
 INTERACTIONS = Interactions()
 STORED_INTERACTION = StoredInteraction()
-GOOGLE_DECISIONS = Decisions()
+GOOGLE_DECISIONS = GoogleDecisions()

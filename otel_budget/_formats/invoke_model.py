@@ -10,7 +10,7 @@ from collections.abc import Mapping
 
 from otel_budget._formats.api import Api, Event, Reply, Request
 from otel_budget._formats.chat import Chat
-from otel_budget._formats.converse import Converse, read_counts, tier_variant
+from otel_budget._formats.converse import Converse, read_counts
 from otel_budget._formats.embeddings import Embeddings
 from otel_budget._formats.endpoint import Endpoint
 from otel_budget._formats.fields import Json, as_count, as_object, as_objects, as_text
@@ -18,6 +18,7 @@ from otel_budget._formats.guardrails import GUARDRAIL, read_guardrail_trace
 from otel_budget._formats.jobs import Job
 from otel_budget._formats.messages import Messages
 from otel_budget._formats.prompt import Prompt
+from otel_budget._formats.service_tier import tier_variant
 from otel_budget._usage import Tokens
 
 _METRICS = "amazon-bedrock-invocationMetrics"
@@ -36,7 +37,7 @@ _LLAMA_AND_TITAN_DEFAULT = 512
 
 
 def reader_for(model: str, body: Json) -> Api:
-    """By the body's shape where it can, since a profile's ARN does not name the model."""
+    """Choose the reader for a request, by the body's shape where possible, since a profile's ARN names no model."""
     if _NO_TOKENS.search(model) or body.keys() & {"imageGenerationConfig", "text_prompts"}:
         return _JOB
     if "embed" in model or body.keys() & {"texts", "input_type", "singleEmbeddingParams", "dimensions", "normalize"}:
@@ -57,7 +58,7 @@ def reader_for(model: str, body: Json) -> Api:
 
 
 def read_headers(headers: Mapping[str, str], reply: Reply) -> None:
-    """Call after reading the body. Many models report their usage nowhere else."""
+    """Add the usage in Bedrock's headers, where alone many models report it. Call it after the body is read."""
     counts = {name: int(value) for name, key in _COUNT_HEADERS.items() if (value := headers.get(key, "")).isdecimal()}
     _take_counts({"outputTokenCount": 0, **counts}, reply)
     if tier := headers.get("x-amzn-bedrock-service-tier"):
@@ -65,7 +66,7 @@ def read_headers(headers: Mapping[str, str], reply: Reply) -> None:
 
 
 def _take_counts(counts: Json, reply: Reply) -> None:
-    """The vendor's own counts have more detail. Where the two differ on the output, the higher one is taken."""
+    """Take Bedrock's counts, unless the vendor's more detailed ones came. Of two output counts, the higher wins."""
     tokens = read_counts(counts)
     if tokens is not None:
         if reply.tokens is not None and reply.final:
@@ -93,8 +94,8 @@ class _Invoked(Api):
         super().read_headers(headers, reply)
 
 
-class _Metered(_Invoked):
-    """Bedrock adds its own counts to the last event of a stream."""
+class _InvokedGenerator(_Invoked):
+    """A model that generates text. Bedrock adds its own counts to the last event of a stream."""
 
     worth_parsing = re.compile(rb'_tokens"|(?i:reason)" ?: ?[{"]|"usage"|invocationMetrics"')
 
@@ -174,7 +175,7 @@ def _choices(document: Json) -> list[Json]:
 
 
 def _read_choices(document: Json, reply: Reply) -> bool:
-    """Returns whether any has ended."""
+    """Read the text of each choice, and return whether any has ended."""
     before = reply.finish_reasons
     for index, choice in enumerate(_choices(document)):
         for field in _TEXT_FIELDS:
@@ -201,10 +202,12 @@ def _weigh_embedded(part: Json, prompt: Prompt) -> bool:
 
 
 class _InvokedEmbeddings(_Invoked, Embeddings):
+    """An embedding model, which may take pictures."""
+
     weigh_part = staticmethod(_weigh_embedded)
 
     def read_request(self, body: Json) -> Request:
-        """A picture's base64 is not text."""
+        """Read the request with its pictures set apart, so that their base64 is not counted as text."""
         pictures = body.get("images") or ([body["inputImage"]] if "inputImage" in body else None)
         if isinstance(pictures, list):
             body = body | {"inputImage": None, "images": [{"source": picture} for picture in pictures]}
@@ -216,23 +219,23 @@ class _InvokedEmbeddings(_Invoked, Embeddings):
 
 
 class _InvokedJob(_Invoked, Job):
-    pass
+    """A model that reports no tokens, such as one that draws or reranks."""
 
 
-class _InvokedMessages(_Metered, Messages):
-    pass
+class _InvokedMessages(_InvokedGenerator, Messages):
+    """Claude, in the format of Anthropic's Messages API."""
 
 
-class _InvokedConverse(_Metered, Converse):
-    pass
+class _InvokedConverse(_InvokedGenerator, Converse):
+    """Nova, in the format of Converse."""
 
 
-class _InvokedChat(_Metered, Chat):
-    pass
+class _InvokedChat(_InvokedGenerator, Chat):
+    """A model in the format of OpenAI's Chat Completions."""
 
 
-class _InvokedText(_Metered, _Text):
-    pass
+class _InvokedText(_InvokedGenerator, _Text):
+    """A model that completes a plain prompt, such as Titan or Llama."""
 
 
 _CLAUDE, _NOVA, _CHAT, _EMBEDDINGS = _InvokedMessages(), _InvokedConverse(), _InvokedChat(), _InvokedEmbeddings()

@@ -10,7 +10,7 @@ _IMAGEN_DEFAULT_PICTURES = 4
 
 
 class Job(Api):
-    """Costs what `prices` says for each request. With no price it is an unpriced call."""
+    """Work that costs what `prices` says for each request. With no price it is an unpriced call."""
 
     turns = 0
 
@@ -18,7 +18,7 @@ class Job(Api):
         self.operation = operation
 
     def read_request(self, body: Json) -> Request:
-        """The body is left out: it may be a large file, and is not billed by its size."""
+        """Return a request without the body, which may be a large file and is not billed by its size."""
         return Request({}, str(body.get("model")), {}, max_output=0, lowerable=False, units={})
 
     def read_reply(self, document: Json, reply: Reply) -> None:
@@ -26,6 +26,8 @@ class Job(Api):
 
 
 class Imagen(Job):
+    """Google's Imagen, which bills by the picture."""
+
     def read_request(self, body: Json) -> Request:
         request = super().read_request(body)
         request.attributes["gen_ai.output.type"] = "image"
@@ -34,7 +36,7 @@ class Imagen(Job):
         return request
 
     def read_reply(self, document: Json, reply: Reply) -> None:
-        """Pictures that a safety filter took out are not billed."""
+        """Count the pictures that were made. Those that a safety filter took out are not billed."""
         made = [item for item in as_objects(document.get("predictions")) if {"bytesBase64Encoded", "gcsUri"} & {*item}]
         reply.tokens, reply.final = Tokens(units={"pictures": len(made)}), True
 

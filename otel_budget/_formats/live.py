@@ -47,50 +47,56 @@ class Signal(NamedTuple):
     key: str | None = None  # of the response, or for a rejection that of the request
 
 
-class Size(NamedTuple):
+class TokenCount(NamedTuple):
     """A number of tokens, and how many of them are audio."""
 
     tokens: float = 0
     audio: float = 0
 
-    def plus(self, other: Size, times: int = 1) -> Size:
-        return Size(self.tokens + times * other.tokens, self.audio + times * other.audio)
+    def plus(self, other: TokenCount, times: int = 1) -> TokenCount:
+        return TokenCount(self.tokens + times * other.tokens, self.audio + times * other.audio)
 
 
 class Conversation:
     """The size of what the provider keeps for a session, all of which is the input of each response."""
 
     def __init__(self) -> None:
-        self.added = Size()  # our estimate of all that the client has ever sent
-        self._correction = Size(_HIDDEN_PROMPT)
+        self.added = TokenCount()  # our estimate of all that the client has ever sent
+        self._correction = TokenCount(_HIDDEN_PROMPT)
 
     @property
-    def size(self) -> Size:
+    def size(self) -> TokenCount:
         return self.added.plus(self._correction)
 
-    def add(self, size: Size) -> None:
+    def add(self, size: TokenCount) -> None:
         self.added = self.added.plus(size)
 
     def add_prompt(self, prompt: Prompt, model: str) -> None:
-        self.add(Size(prompt.estimate(model, with_template=False), (prompt.units or {}).get("input_audio_tokens", 0)))
+        self.add(
+            TokenCount(prompt.estimate(model, with_template=False), (prompt.units or {}).get("input_audio_tokens", 0))
+        )
 
     def add_text(self, value: Any, model: str) -> None:
         prompt = Prompt(weigh_typed_part)
         prompt.add_json(value)
         self.add_prompt(prompt, model)
 
-    def add_response(self, tokens: Tokens, added_before: Size | None) -> None:
-        """`added_before` is what had been added when the response began, if its input was just the conversation."""
+    def add_response(self, tokens: Tokens, added_before: TokenCount | None) -> None:
+        """Add a response's output. With `added_before`, also correct our estimate by the provider's input count.
+
+        `added_before` is what had been added when the response began. Give it only if the input was just the
+        conversation.
+        """
         units = tokens.units or {}
         if added_before is not None and tokens.input:
-            self._correction = Size(tokens.input, units.get("input_audio_tokens", 0)).plus(added_before, -1)
-        self._correction = self._correction.plus(Size(tokens.output, units.get("output_audio_tokens", 0)))
+            self._correction = TokenCount(tokens.input, units.get("input_audio_tokens", 0)).plus(added_before, -1)
+        self._correction = self._correction.plus(TokenCount(tokens.output, units.get("output_audio_tokens", 0)))
 
 
 class VoiceRequest(Request):
     """One response in a conversation that the provider keeps. The body has only what this response adds to it."""
 
-    context: Size = Size()
+    context: TokenCount = TokenCount()
     fees: int = 0  # nanodollars
     searches: int = 0
     reads_conversation: bool = True  # and nothing else
@@ -98,7 +104,7 @@ class VoiceRequest(Request):
 
 
 class VoiceApi(Api):
-    """Sizes a `VoiceRequest`."""
+    """The base of readers for spoken responses. It sizes a `VoiceRequest` by its conversation."""
 
     conversation_field = "input"
     stores_context = False
@@ -118,8 +124,8 @@ class VoiceApi(Api):
             reply.usage = usage | {"spoken": usage.get("spoken", 0) + len(data)}
 
 
-def estimate_usage(request: VoiceRequest, context: Size, reply: Reply, most_output: int) -> Tokens:
-    """For a response whose usage never came."""
+def estimate_usage(request: VoiceRequest, context: TokenCount, reply: Reply, most_output: int) -> Tokens:
+    """Estimate the tokens of a response whose usage never came."""
     spoken = (reply.usage or {}).get("spoken", 0) // _SPOKEN_BYTES_IN_A_TOKEN
     written = sum(estimate_tokens(part.name + part.text) for part in reply.parts.values())
     unseen = 0 if reply.finish_reasons else _UNSEEN_OUTPUT
@@ -142,42 +148,48 @@ class LiveProtocol:
     cancellation: Json | None = None  # the message that ends a response early
 
     def read_sent(self, message: Json) -> Sent:
+        """Take in a client's message, and return what it does."""
         raise NotImplementedError
 
     def read_received(self, event: Json) -> tuple[Signal, ...]:
+        """Take in a server's message, and return what it says of responses."""
         raise NotImplementedError
 
     def request(self, message: Json) -> Request:
-        """What a `REQUEST` or a `SETUP` asks for."""
+        """Return the request in a `REQUEST` or a `SETUP` message."""
         raise NotImplementedError
 
-    def unrequested(self, ahead: bool, event: Json) -> Request:
-        """A response that the server starts: the one that `event` begins, or with `ahead` the most that the next is."""
+    def server_started_request(self, ahead: bool, event: Json) -> Request:
+        """Return the request for a response that the server starts by itself, and that `event` begins.
+
+        With `ahead` no response has begun, and the request is the largest that the next one can be.
+        """
         raise NotImplementedError
 
-    def covers(self, held: Request) -> bool:
-        """Whether the hold for this result of `unrequested` is still enough."""
-        now = self.unrequested(False, {})
+    def is_hold_enough(self, held: Request) -> bool:
+        """Whether a hold made for this earlier result of `server_started_request` still covers the next response."""
+        now = self.server_started_request(False, {})
         if not isinstance(held, VoiceRequest) or not isinstance(now, VoiceRequest):
             return False
         is_smaller = now.context.tokens <= held.context.tokens and now.context.audio <= held.context.audio
         return is_smaller and now.fees <= held.fees and (now.output_unit is None or held.output_unit is not None)
 
     def key_of(self, message: Json) -> str | None:
-        """By which a rejection names this request."""
+        """Return the key by which a rejection would name this request."""
         return None
 
     def is_answer_to(self, request_key: str | None, response_key: str | None) -> bool:
+        """Whether the response with this key can be the answer to the request with that one."""
         return True
 
     def edited(self, message: Json, edits: Json) -> Json:
-        """The message to send in place of the caller's, or the very same object."""
+        """Return the message to send in place of the caller's. It is the very same object if nothing changes."""
         return merged(message, edits) if edits else message
 
     def set_maximum(self, maximum: int | None) -> Json | None:
-        """The message, if one is needed, that gives the server's own responses this maximum, or the caller's again."""
+        """Return the message, if any is needed, that sets the session's maximum output. None restores the caller's."""
         return None
 
-    def side_charge(self) -> tuple[Api, Request]:
-        """What a `SIDE_CHARGE` is for."""
+    def side_charge_request(self) -> tuple[Api, Request]:
+        """Return the reader and the request for the work that a `SIDE_CHARGE` reports."""
         raise NotImplementedError

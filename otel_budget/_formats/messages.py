@@ -21,6 +21,8 @@ _ANTHROPIC_FIELDS = frozenset(
 
 
 class Messages(Api):
+    """The Messages API, at Anthropic, in the clouds that sell Claude, and on the hosts that copy it."""
+
     schema_fields = frozenset(("tools", "output_config", "output_format"))
     schema_tokens = 600
     max_fields = ("max_tokens",)
@@ -115,12 +117,12 @@ class Messages(Api):
 
 
 def _least_output(fields: Json) -> int:
-    """The API rejects a maximum that is not above the thinking budget."""
+    """Return the smallest useful maximum. The API rejects one that is not above the thinking budget."""
     return (as_count(as_object(fields.get("thinking")).get("budget_tokens")) or 0) + USEFUL_OUTPUT
 
 
 def _read_fallbacks(request: Request) -> None:
-    """If a model declines midway, Anthropic tries the next and bills both. It does not name its default one."""
+    """Note the models that Anthropic tries, and bills, if one declines midway. It does not name its default one."""
     for entry in as_objects(request.body["fallbacks"]) or [{}]:
         request.stand_ins += (as_text(entry.get("model")) or request.model,)
         request.least_output = max(request.least_output, _least_output(entry))
@@ -153,7 +155,7 @@ def _read_usage(update: Json, reply: Reply) -> None:
         return
     tokens = reply.tokens = _add_counts(usage, Tokens())
     if not _ANTHROPIC_FIELDS.issuperset(usage):
-        _read_dialect(usage, tokens, reply)
+        _read_other_hosts_fields(usage, tokens, reply)
     reply.other_models = ()
     if "iterations" in usage:
         _read_iterations(as_objects(usage["iterations"]), tokens, reply)
@@ -164,7 +166,7 @@ def _read_usage(update: Json, reply: Reply) -> None:
 
 
 def _merged(earlier: Json, update: Json) -> Json:
-    """A stream's counts are running totals, so the last value of each wins.
+    """Return a stream's usage after an update. The counts are running totals, so the last value of each wins.
 
     An event may leave the prompt's counts out. Gateways send zeros in their place, which must not erase them.
     """
@@ -174,8 +176,8 @@ def _merged(earlier: Json, update: Json) -> Json:
     return usage
 
 
-def _read_dialect(usage: Json, tokens: Tokens, reply: Reply) -> None:
-    """Other hosts add a cost, or OpenAI's names. As there, `prompt_tokens` counts the whole prompt, cache included."""
+def _read_other_hosts_fields(usage: Json, tokens: Tokens, reply: Reply) -> None:
+    """Read the cost, or the counts under OpenAI's names, that other hosts add. `prompt_tokens` includes the cache."""
     whole = as_count(usage.get("prompt_tokens")) or 0
     if whole < max(tokens.cache_read + tokens.cache_write, usage["input_tokens"]):
         whole = tokens.input
@@ -188,12 +190,12 @@ def _read_dialect(usage: Json, tokens: Tokens, reply: Reply) -> None:
 
 
 def _read_iterations(iterations: list[Json], tokens: Tokens, reply: Reply) -> None:
-    """The totals cover only the messages of the model that answered."""
-    stand_in = next((as_text(step.get("model")) for step in iterations if step.get("type") == "fallback_message"), None)
-    reply.model = stand_in or reply.model
+    """Add the usage that the totals leave out: compaction, advisors, and models that declined midway."""
+    fallback = next((as_text(step.get("model")) for step in iterations if step.get("type") == "fallback_message"), None)
+    reply.model = fallback or reply.model
     for step in iterations:
         kind, model = step.get("type"), as_text(step.get("model")) or reply.model or ""
-        declined = kind == "message" and stand_in not in (None, model)
+        declined = kind == "message" and fallback not in (None, model)
         if kind == "compaction":
             _add_counts(step, tokens)
         elif kind == "advisor_message" or (declined and step.get("output_tokens")):  # declining at once is free

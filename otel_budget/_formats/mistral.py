@@ -13,7 +13,7 @@ _UNKNOWN_PAGES = 20
 
 
 class AgentChat(Chat):
-    """The agent decides the model, which the first reply names."""
+    """Chat with a stored agent. The agent decides the model, which only the reply names."""
 
     def read_request(self, body: Json) -> Request:
         request = super().read_request(body)
@@ -22,6 +22,8 @@ class AgentChat(Chat):
 
 
 class Ocr(Api):
+    """Reading documents, which is billed by the page."""
+
     operation = "ocr"
     turns = 0
 
@@ -39,7 +41,7 @@ class Ocr(Api):
 
 
 def _page_count(pages: object) -> int:
-    """Of a list, or of text such as "0,2-4"."""
+    """Return the number of pages in a list, or in text such as "0,2-4"."""
     if isinstance(pages, list):
         return len(pages)
     ranges = re.findall(r"(\d{1,9})(?: *- *(\d{1,9}))?", as_text(pages) or "")

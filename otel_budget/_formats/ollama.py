@@ -22,6 +22,8 @@ def _weigh_part(part: Json, prompt: Prompt) -> bool:
 
 
 class Ollama(Api):
+    """Ollama's chat and generate."""
+
     schema_fields = frozenset(("tools", "format"))
     worth_parsing = re.compile(rb'"done" ?: ?true|"error"')
     weigh_part = staticmethod(_weigh_part)
@@ -69,6 +71,8 @@ class Ollama(Api):
 
 
 class OllamaEmbeddings(Embeddings):
+    """Ollama's embeddings, which name their input count differently from OpenAI's."""
+
     def read_reply(self, document: Json, reply: Reply) -> None:
         usage = {"prompt_tokens": document.get("prompt_eval_count")}
         super().read_reply({"model": document.get("model"), "usage": usage}, reply)

@@ -105,7 +105,7 @@ def _listed(value: Any) -> list[Any] | tuple[Any, ...]:
 
 
 def _blocks(role: str, message: int, values: Iterable[Any]) -> list[Block]:
-    """A breakpoint that stands alone, as in Converse, belongs to the block before it."""
+    """Return the blocks of one message. A breakpoint that stands alone, as in Converse, joins the block before it."""
     blocks: list[Block] = []
     for value in filter(None, values):
         block = _block(role, message, value)
@@ -125,7 +125,7 @@ def _block(role: str, message: int, value: Any) -> Block:
 
 
 def _collect(value: Any, texts: list[str], breakpoints: list[Json]) -> None:
-    """Keys and types are left out, so that a string is the same as a block that has only that text."""
+    """Gather a value's texts and breakpoints. Keys and types are left out, so a string equals a block of that text."""
     if isinstance(value, str | int | float):
         texts.append(str(value))
     elif isinstance(value, list | tuple):
@@ -138,13 +138,13 @@ def _collect(value: Any, texts: list[str], breakpoints: list[Json]) -> None:
                 breakpoints += [item] if item else []
             elif key != "type" and item is not None:
                 is_data = key in _MEDIA_KEYS or (is_media and key not in ("detail", "title", "filename"))
-                _collect(_stand_in(item) if is_data else item, texts, breakpoints)
+                _collect(_placeholder(item) if is_data else item, texts, breakpoints)
     elif hasattr(value, "model_dump"):
         _collect(value.model_dump(exclude_unset=True, warnings=False), texts, breakpoints)
 
 
-def _stand_in(media: Any) -> str:
-    """A file's bytes say little about its tokens, so each counts the same."""
+def _placeholder(media: Any) -> str:
+    """Return text of a fixed length in place of a file, whose size says little about its tokens."""
     return f"{zlib.crc32(_as_json(media)):08x}" * (_MEDIA_BYTES // 8)
 
 

@@ -14,7 +14,7 @@ from otel_budget._formats.live import (
     Received,
     Sent,
     Signal,
-    Size,
+    TokenCount,
     VoiceApi,
     VoiceRequest,
 )
@@ -84,7 +84,7 @@ class RealtimeTranscription(Transcription):
 
 
 REALTIME = RealtimeResponse()
-TRANSCRIPTION = RealtimeTranscription()
+REALTIME_TRANSCRIPTION = RealtimeTranscription()
 
 
 class Realtime(LiveProtocol):
@@ -95,7 +95,7 @@ class Realtime(LiveProtocol):
 
     def __init__(self, model: str, is_beta: bool, transcribes_only: bool) -> None:
         self.conversation, self.cancellation = Conversation(), {"type": "response.cancel"}
-        self.api = TRANSCRIPTION if transcribes_only else REALTIME
+        self.api = REALTIME_TRANSCRIPTION if transcribes_only else REALTIME
         self._model, self._is_beta = model, is_beta
         self._speaks = self._responds = True
         self._transcriber: str | None = None
@@ -114,12 +114,12 @@ class Realtime(LiveProtocol):
         if kind == "input_audio_buffer.append":
             seconds = _seconds(message.get("audio"), self._bytes_a_second)
             self._sent, self.audio_seconds = self._sent + seconds, seconds if self.api is REALTIME else 0
-            return Sent.INPUT if self._responds or self.api is TRANSCRIPTION else Sent.OTHER
+            return Sent.INPUT if self._responds or self.api is REALTIME_TRANSCRIPTION else Sent.OTHER
         if kind == "response.create":
             return Sent.REQUEST if self.api is REALTIME else Sent.OTHER
         if kind == "input_audio_buffer.commit":
             self._commit(self._sent)
-            return Sent.INPUT if self.api is TRANSCRIPTION else Sent.OTHER
+            return Sent.INPUT if self.api is REALTIME_TRANSCRIPTION else Sent.OTHER
         if kind == "input_audio_buffer.clear":
             self._committed = self._sent
         elif kind == "conversation.item.create":
@@ -144,7 +144,7 @@ class Realtime(LiveProtocol):
             return () if is_unrelated else (Signal(Received.REJECTION, as_text(error.get("event_id"))),)
         if kind == _TRANSCRIBED:
             self._latest_utterance, self._transcribed = self._committed - self._transcribed, self._committed
-            return (Signal(Received.END if self.api is TRANSCRIPTION else Received.SIDE_CHARGE),)
+            return (Signal(Received.END if self.api is REALTIME_TRANSCRIPTION else Received.SIDE_CHARGE),)
         if kind == "input_audio_buffer.speech_started":  # the silence before it is dropped, and is free
             self.is_speaking = True
             self._committed = max(self._committed, (as_amount(event.get("audio_start_ms")) or 0) / 1000)
@@ -161,28 +161,28 @@ class Realtime(LiveProtocol):
         request.joins_conversation = options.get("conversation") != "none"
         request.reads_conversation = request.joins_conversation and all(options.get(n) is None for n in _OWN_PROMPT)
         if options.get("input") is not None and "item_reference" not in str(options["input"]):
-            request.context = Size(request.context.tokens - request.context.audio)  # the instructions, at most
+            request.context = TokenCount(request.context.tokens - request.context.audio)  # the instructions, at most
         return request
 
-    def unrequested(self, ahead: bool, event: Json) -> Request:
+    def server_started_request(self, ahead: bool, event: Json) -> Request:
         seconds = SECONDS_AHEAD * ahead
-        if self.api is TRANSCRIPTION:
+        if self.api is REALTIME_TRANSCRIPTION:
             return self._transcription(self._sent - self._transcribed + seconds if ahead else self._latest_utterance)
         stated = as_count(as_object(event.get("response")).get(_MAXIMUM))
         maximum = self._stated_maximum if ahead else stated or self._our_maximum or self._stated_maximum
         return self._response(NOTHING, maximum, self._size(seconds))
 
-    def covers(self, held: Request) -> bool:
-        if self.api is TRANSCRIPTION:
+    def is_hold_enough(self, held: Request) -> bool:
+        if self.api is REALTIME_TRANSCRIPTION:
             seconds: float = held.body["audio_seconds"]
             return self._sent - self._transcribed <= seconds
-        return held.max_output == self._stated_maximum and super().covers(held)
+        return held.max_output == self._stated_maximum and super().is_hold_enough(held)
 
     def key_of(self, message: Json) -> str | None:
         return as_text(message.get("event_id"))
 
     def edited(self, message: Json, edits: Json) -> Json:
-        """A maximum that we have put on the session is neither lifted by an update nor inherited by a request."""
+        """Apply the edits. A maximum that we put on the session survives updates, and requests do not inherit it."""
         if message.get("type") == "response.create":
             options = as_object(message.get("response"))
             if self._our_maximum is not None and all(options.get(name) is None for name in REALTIME.max_fields):
@@ -201,8 +201,8 @@ class Realtime(LiveProtocol):
         session = {self._maximum_field: value or "inf"} | ({} if self._is_beta else {"type": "realtime"})
         return {"type": "session.update", "session": session}
 
-    def side_charge(self) -> tuple[Api, Request]:
-        return TRANSCRIPTION, self._transcription(self._latest_utterance)
+    def side_charge_request(self) -> tuple[Api, Request]:
+        return REALTIME_TRANSCRIPTION, self._transcription(self._latest_utterance)
 
     @property
     def _maximum_field(self) -> str:
@@ -210,18 +210,18 @@ class Realtime(LiveProtocol):
 
     def _commit(self, until: float) -> None:
         tokens = max(until - self._committed, 0) * _TOKENS_A_SECOND
-        self.conversation.add(Size(tokens, tokens))
+        self.conversation.add(TokenCount(tokens, tokens))
         self._committed = max(until, self._committed)
 
-    def _size(self, seconds_ahead: float) -> Size:
+    def _size(self, seconds_ahead: float) -> TokenCount:
         buffered = (max(self._sent - self._committed, 0) + seconds_ahead) * _TOKENS_A_SECOND
-        return self.conversation.size.plus(Size(buffered + self._hidden_input, buffered))
+        return self.conversation.size.plus(TokenCount(buffered + self._hidden_input, buffered))
 
     def _transcription(self, seconds: float) -> Request:
         model = self._transcriber or self._model
-        return TRANSCRIPTION.read_request({"model": model, "audio_seconds": max(seconds, 1)})
+        return REALTIME_TRANSCRIPTION.read_request({"model": model, "audio_seconds": max(seconds, 1)})
 
-    def _response(self, options: Json, session_maximum: int | None, context: Size) -> VoiceRequest:
+    def _response(self, options: Json, session_maximum: int | None, context: TokenCount) -> VoiceRequest:
         plain = REALTIME.read_request(options)
         states_maximum = any(options.get(name) is not None for name in REALTIME.max_fields)  # which may be "inf"
         maximum = plain.max_output if states_maximum else session_maximum
@@ -247,7 +247,7 @@ class Realtime(LiveProtocol):
     def _configure(self, session: Json) -> None:
         heard = as_object(as_object(session.get("audio")).get("input"))
         if session.get("type") == "transcription":
-            self.api = TRANSCRIPTION
+            self.api = REALTIME_TRANSCRIPTION
         self._speaks = _has_audio(session, self._speaks)
         for name in session.keys() & REALTIME.max_fields:
             self._stated_maximum = as_count(session[name])
@@ -263,7 +263,7 @@ class Realtime(LiveProtocol):
         if "tools" in session:
             self._hidden_input = BUILT_IN_TOOL_TOKENS if "'mcp'" in str(session["tools"]) else 0
         if session.get("prompt"):  # a template that the provider stores
-            self.conversation.add(Size(STORED_CONTEXT_TOKENS))
+            self.conversation.add(TokenCount(STORED_CONTEXT_TOKENS))
         self.conversation.add_text([session.get("instructions"), session.get("tools")], self._model)
 
 

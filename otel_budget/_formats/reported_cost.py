@@ -22,7 +22,7 @@ _HEADERS = frozenset(_COST_HEADERS + _CACHE_HEADERS)
 
 
 def reported_cost(fields: Json) -> int | None:
-    """In nanodollars. `fields` is a reply or its usage object. A cost in another currency counts as absent."""
+    """Return the cost in a reply or its usage object, in nanodollars. A cost in another currency counts as absent."""
     usd = _dollars(fields)
     if usd is not None and fields.get("is_byok"):  # OpenRouter reports its own fee, and the vendor bills the rest
         usd += _amount(as_object(fields.get("cost_details")).get("upstream_inference_cost")) or 0

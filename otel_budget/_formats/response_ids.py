@@ -9,7 +9,7 @@ _WRAPPED_ID = re.compile(r"litellm:custom_llm_provider:[^;]*;model_id:[^;]*;resp
 
 
 def inner_id(response_id: str) -> str:
-    """A litellm proxy wraps the provider's id with its routing. Clients send back either, so work goes by the inner."""
+    """Return the provider's own id. A litellm proxy wraps that with its routing, and clients may send back either."""
     try:
         found = _WRAPPED_ID.fullmatch(base64.b64decode(response_id.removeprefix("resp_")).decode())
     except ValueError:

@@ -17,6 +17,8 @@ _FINISH_REASONS = {"max_output_tokens": "length", "completed": "stop", "failed":
 
 
 class Responses(Api):
+    """The Responses API, on OpenAI and the hosts that copy it."""
+
     conversation_field = "input"
     max_fields = ("max_output_tokens",)
 
@@ -109,7 +111,7 @@ class StoredResponse(Responses):
 
 
 class Unbounded(Responses):
-    """Takes no maximum, so a call either fits with its allowance or is refused."""
+    """An endpoint that takes no maximum output, so that a call either fits with a fixed allowance or is refused."""
 
     def __init__(self, output_allowance: int, variant: Variant = ()) -> None:
         self._output_allowance, self._variant = output_allowance, variant
@@ -153,7 +155,7 @@ def _read_item(item: Json, position: int, document: Json, reply: Reply) -> None:
 
 
 def _is_search(item: Json) -> bool:
-    """Opening a page is free."""
+    """Whether an output item is a billed web search. Opening a page is free."""
     return item.get("type") == "web_search_call" and as_object(item.get("action")).get("type") in ("search", None)
 
 
@@ -163,7 +165,7 @@ def _picture_model(document: Json) -> str:
 
 
 def _read_tool_usage(stated: Json, document: Json, reply: Reply) -> None:
-    """What OpenAI says its tools used replaces what the output items suggest."""
+    """Read what OpenAI says that its tools used, in place of what the output items suggest."""
     searches = as_count(as_object(stated.get("web_search")).get("num_requests"))
     if searches is not None and reply.tokens is not None and (searches or reply.tokens.units):
         reply.tokens.units = {**(reply.tokens.units or {}), "web_searches": searches}

@@ -15,7 +15,7 @@ _SIGNALS = {
 
 
 class ResponsesSocket(LiveProtocol):
-    """Each request is as it would be over HTTP. Those with the same `stream_id` are answered in order."""
+    """A connection whose requests are as they would be over HTTP. Those with one `stream_id` are answered in order."""
 
     api = RESPONSES
 
@@ -39,7 +39,7 @@ class ResponsesSocket(LiveProtocol):
             request.max_output, request.lowerable = 0, False
         return request
 
-    def unrequested(self, ahead: bool, event: Json) -> Request:
+    def server_started_request(self, ahead: bool, event: Json) -> Request:
         return self._successor(None)
 
     def key_of(self, message: Json) -> str | None:

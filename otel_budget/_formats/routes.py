@@ -165,7 +165,7 @@ def _rows() -> Iterator[tuple[str, str, str, Kind]]:
 
 
 def _index() -> dict[tuple[str, str], list[tuple[str, str, Kind]]]:
-    """By the method and the path's last fixed word."""
+    """Return the rows by their method and the last fixed word of their path."""
     index: dict[tuple[str, str], list[tuple[str, str, Kind]]] = {}
     for method, provider, path, kind in _rows():
         index.setdefault((method, re.split("[/:]", path.removesuffix("/*"))[-1]), []).append((provider, path, kind))
@@ -181,11 +181,12 @@ def _candidates(method: str, path: str) -> list[tuple[str, str, Kind]]:
 
 
 def may_have_route(method: str, target: str) -> bool:
-    """A quick look, which every HTTP request of the program goes through. `target` may have a query."""
+    """Whether the table may have a row for this path and query. Every HTTP request comes here, so it is quick."""
     return bool(_candidates(method, target.partition("?")[0].rstrip("/")))
 
 
 def find_route(method: str, path: str, provider: str = "") -> Route | None:
+    """Return the route of the first row that matches the end of the path, or None."""
     path = "/" + path.strip("/")
     for prefix, pattern, kind in _candidates(method, path):
         if provider.startswith(prefix) and (found := _compiled(pattern).search(path)):

@@ -60,7 +60,7 @@ def only(tools: Sequence[Json], names: Collection[str], model: str) -> Json | No
 
 
 def ignores_tool_choice(endpoint: Endpoint | None) -> bool:
-    """Ollama does, in each of its formats."""
+    """Whether the host ignores `tool_choice`, as Ollama does in each of its formats."""
     if endpoint is None:
         return False
     return endpoint.attributes.get("server.port") == 11434 or endpoint.attributes.get("server.address") == "ollama.com"

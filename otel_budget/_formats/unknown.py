@@ -12,6 +12,8 @@ _MAXIMA = ("max_tokens", "max_new_tokens", "max_completion_tokens", "max_output_
 
 
 class Unknown(Api):
+    """A call that litellm tells us of, in a format with no reader. It cannot be lowered, and is charged by its size."""
+
     def __init__(self, operation: str, turns: int) -> None:
         self.operation, self.turns = operation, turns
 
@@ -22,7 +24,7 @@ class Unknown(Api):
         return Request(body, as_text(body.get("model")) or "", {}, max_output=maximum, lowerable=False, editable=False)
 
     def read_reply(self, document: Json, reply: Reply) -> None:
-        """Many formats borrow OpenAI's `usage`."""
+        """Read OpenAI's `usage`, which many formats borrow, or else take the whole reply for the answer."""
         read_usage(as_object(document.get("usage")), reply, generates=bool(self.turns))
         reply.final, reply.finish_reasons = reply.tokens is not None, ("unknown",)
         if self.turns and not reply.final:

@@ -8,7 +8,7 @@ from otel_budget._formats.jobs import Job
 
 
 class Unpriced(Job):
-    """Counted under its own name in place of a model's, whose token rates would make it look free."""
+    """Work that is counted under a name of its own, and not its model's, whose token rates would make it look free."""
 
     def __init__(self, name: str, turns: int = 1) -> None:
         super().__init__(name)
@@ -21,4 +21,4 @@ class Unpriced(Job):
 
 
 class UncountedSession(Unpriced):
-    """Starts a live session whose traffic goes elsewhere, such as to a browser or a telephone line."""
+    """A request that starts a live session whose traffic goes elsewhere, such as to a browser or a telephone line."""

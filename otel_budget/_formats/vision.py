@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable
 from functools import lru_cache
 
-Size = tuple[int, int]
+Dimensions = tuple[int, int]
 _Rule = Callable[[int, int, str], float]  # from the width, the height and the level of detail
 
 MOST_IMAGE_TOKENS = 50_000  # no rule below gives more
@@ -67,7 +67,7 @@ _RULES: dict[str, _Rule] = {
 _MARKER_TOKENS = 8  # around each picture
 
 
-def image_tokens(model: str, size: Size | None = None, detail: str = "auto") -> int:
+def image_tokens(model: str, size: Dimensions | None = None, detail: str = "auto") -> int:
     """The tokens for one picture. If its size in pixels is not known, it counts as a large one."""
     rule = _rule(model)
     return _MARKER_TOKENS + math.ceil(max(rule(*each, detail) for each in ([size] if size else _LARGE_SIZES)))

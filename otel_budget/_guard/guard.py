@@ -30,14 +30,19 @@ from otel_budget._guard.unnamed import configure_or_wait_for_name, stop_waiting_
 from otel_budget._usage import LineItem
 
 _LIMITS = ("max_cost", "max_turns", "max_total_tokens")
-_READ_BASE_URL = "openai", "anthropic", "google-genai", "groq", "cerebras", "claude-agent-sdk"  # from a variable
+# The SDKs that take their base URL from a variable, and so reach the proxy in a Python that lacks otel_budget.
+_READ_BASE_URL = "openai", "anthropic", "google-genai", "groq", "cerebras", "claude-agent-sdk"
 _ENDLESS = 2**62  # turns: a quota needs some limit, even if it only counts
 
 
 class Guard(QuotaSet):
-    """Guards that share `folder` share a file. `name` is what errors call this one."""
+    """Limits that a program cannot lift, kept as a quota that all of its processes share.
 
-    twin: Budget | None = None  # a run in this process with the same limits, which is asked first
+    Guards with the same `folder` share a file. `name` is what errors call this one. `account` is given only to join a
+    guard that another process made. Its processes report events in *notes*, which are small files in the folder.
+    """
+
+    session_budget: Budget | None = None  # of a test's session, which has the same limits and is asked first
 
     def __init__(self, folder: Path, name: str, limits: Mapping[str, Any], account: str | None = None) -> None:
         self.folder, self.name = folder, name
@@ -45,8 +50,8 @@ class Guard(QuotaSet):
         self.account = account or os.urandom(8).hex()
         self._inherited = account is not None
         self._notes: dict[str, str] = {}  # this process's own, which a test that fakes the file system cannot lose
-        self._stem = str(folder / self.account)
-        place = _keeper_key(folder)
+        self._notes_path = str(folder / self.account)
+        place = _store_client_key(folder)
         if place not in state.store_clients:
             state.store_clients[place] = StoreClient(SqliteStore(folder / "guards.sqlite3", "guard"), lambda: None)
         quota = Quota(name=self.account, **{"max_turns": _ENDLESS, **self.limits})
@@ -63,16 +68,20 @@ class Guard(QuotaSet):
         return reservation
 
     def balance(self) -> QuotaBudget:
-        """What all of its processes have used. Raises `StoreFailure`."""
+        """Return what all of its processes have used. Raises `StoreFailure`."""
         budgets = [self.quotas[0].budget("")]
         budgets[0].name = self.name
         self.read(budgets)
         return budgets[0]
 
     def note(self, kind: str) -> str | None:
-        """What its processes have told: `called`, `stop`, `unpriced`, `unguarded`, `relayed` or `isolated`."""
+        """Return the first note of this kind that any of its processes wrote, or None.
+
+        The kinds are `called` (a call was refused, so one was seen), `stop` (why a guard refused one), `unpriced` (a
+        model with no price), and three for a Python whose calls we may miss: `unguarded`, `relayed` and `isolated`.
+        """
         try:
-            return Path(f"{self._stem}.{kind}").read_text("utf-8", "replace")
+            return Path(f"{self._notes_path}.{kind}").read_text("utf-8", "replace")
         except OSError:
             return self._notes.get(kind)
 
@@ -85,7 +94,9 @@ class Guard(QuotaSet):
         """Notes a stop by this guard or by one around it, but not by the program's own limits."""
         self._write_note("called", "")
         for guard in joined():
-            if budget is not None and (budget is guard.twin or getattr(budget, "quota", None) is guard.quotas[0]):
+            if budget is not None and (
+                budget is guard.session_budget or getattr(budget, "quota", None) is guard.quotas[0]
+            ):
                 self._write_note("stop", str(error))
             if guard is self:
                 return
@@ -93,14 +104,14 @@ class Guard(QuotaSet):
     def _write_note(self, kind: str, text: str) -> None:
         if kind not in self._notes:
             self._notes[kind] = text
-            boot.write_note(self._stem, kind, text)
+            boot.write_note(self._notes_path, kind, text)
 
     def activate(self) -> None:
         configure_or_wait_for_name(self.store_client)
         activation.ensure_active()
 
     def join(self) -> None:
-        """From now on this process's calls count, and those of the children that it starts."""
+        """Put this process, and the children that it starts from now on, under the guard."""
         self.activate()
         if self.limits:
             require_hooks()
@@ -110,6 +121,7 @@ class Guard(QuotaSet):
 
     @contextmanager
     def in_force(self) -> Iterator[None]:
+        """Put this process under the guard for the length of a `with` block."""
         self.join()
         wanted = boot.carried | {"PYTHONPATH": boot.path_with_boot(os.environ)}
         before = {name: os.environ.get(name) for name in wanted}
@@ -128,13 +140,14 @@ class Guard(QuotaSet):
 
 
 def _variables(guards: Sequence[Guard]) -> dict[str, str]:
-    lines = [f"{guard._stem}\t{json.dumps([guard.name, guard.limits], default=float)}\n" for guard in guards]
+    """Return the environment variables that put a child process under these guards."""
+    lines = [f"{guard._notes_path}\t{json.dumps([guard.name, guard.limits], default=float)}\n" for guard in guards]
     triggers = {sdk.module: _without_hooks(sdk) for sdk in SDKS} | {"otel_budget": boot.UNCOUNTED}
     return {boot.GUARDS: "".join(lines), boot.TRIGGERS: " ".join(map("=".join, triggers.items()))}
 
 
 def _without_hooks(sdk: Sdk) -> str:
-    """What it means when a Python that lacks otel_budget imports this."""
+    """Return what becomes of this package's calls in a Python that lacks otel_budget."""
     if sdk.is_transport:
         return boot.HARMLESS
     return boot.RELAYED if sdk.name in _READ_BASE_URL or not sdk.calls_models else boot.UNCOUNTED
@@ -147,6 +160,7 @@ def child_environment(guard: Guard) -> dict[str, str]:
 
 
 def join_inherited(text: str) -> None:
+    """Join the guards that a parent process has listed in `boot.GUARDS`."""
     if proxy := os.environ.get(boot.PROXY):
         left_to_proxy.add(proxy.partition("\n")[0])
     for line in text.splitlines():
@@ -159,11 +173,11 @@ def join_inherited(text: str) -> None:
 
 def release(folder: Path) -> None:
     """Close the file of the guards in `folder`, so that it can be deleted."""
-    if (store_client := state.store_clients.pop(_keeper_key(folder), None)) is not None:
+    if (store_client := state.store_clients.pop(_store_client_key(folder), None)) is not None:
         store_client.store.close()
 
 
-def _keeper_key(folder: Path) -> tuple[str, str]:
+def _store_client_key(folder: Path) -> tuple[str, str]:
     return str(folder), "guard"
 
 

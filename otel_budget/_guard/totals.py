@@ -12,7 +12,7 @@ from otel_budget._util.text import counted, printable
 
 
 def figures(used: Budget, most: Mapping[str, Any]) -> str:
-    """`most` has the limits, as the user gave them."""
+    """Return the cost, turns and tokens on one line, each beside its limit in `most`, which is as the user gave it."""
     cost, turns, tokens = format_usd(to_usd(used.cost)), counted(used.turns, "turn"), counted(used.tokens, "token")
     if "max_cost" in most:
         cost += f" of {format_usd(most['max_cost'])}"
@@ -24,7 +24,7 @@ def figures(used: Budget, most: Mapping[str, Any]) -> str:
 
 
 def totals(guard: Guard) -> list[str]:
-    """The figures, then whatever qualifies them."""
+    """Return the line of figures, and then a line for each reason to doubt them and for a stop."""
     used = guard.balance()
     lines = [figures(used, guard.limits)]
     if used.held_cost:

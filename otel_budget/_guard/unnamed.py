@@ -1,4 +1,4 @@
-"""A guard starts before the program's code, which may be what names the service that the settings' quotas need."""
+"""Lets a guard start before the program has named its service, which the quotas in its settings need."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from otel_budget._errors import ErrorAgent
 
 
 class UnnamedQuotas(QuotaSet):
-    """Stands in for those quotas, and refuses calls until `instrument()` or a tracer provider gives the name."""
+    """Stands in for the quotas in the settings, and refuses calls until the program gives the service's name."""
 
     def __init__(self, settings: Settings, store_client: StoreClient) -> None:
         super().__init__([], store_client, settings.limits)
@@ -35,18 +35,16 @@ class UnnamedQuotas(QuotaSet):
                 return reservation
             if (quota_set := state.quotas) is None:  # another thread has replaced the settings
                 return super().reservation(attributes, trace_id)
-        self.store_client, self.allow_on_error = (
-            quota_set.store_client,
-            quota_set.allow_on_error,
-        )  # check() reads the reservation through this quota_set
+        # check() has this stand-in at hand, and goes on to read the balances through it.
+        self.store_client, self.allow_on_error = quota_set.store_client, quota_set.allow_on_error
         return quota_set.reservation(attributes, trace_id)
 
     def conclude(self, job: str, amount: Amount, on_threshold: Any, on_charged: Any) -> None:
-        """It holds no jobs."""
+        """Do nothing, since no job can have been submitted under these quotas."""
 
 
 def configure_or_wait_for_name(store_client: StoreClient) -> None:
-    """`store_client` only fills a place: nothing is kept in its store."""
+    """Load the settings, with `UnnamedQuotas` if the name is missing. Nothing is kept in `store_client`'s store."""
     with activation.lock:
         try:
             state.ensure_configured()
@@ -59,6 +57,6 @@ def configure_or_wait_for_name(store_client: StoreClient) -> None:
 
 
 def stop_waiting_for_name() -> None:
-    """Code that runs after the last guard must not be refused for the sake of settings that it never loaded."""
+    """Drop `UnnamedQuotas` after the last guard, or later code would be refused over settings that it never loaded."""
     if isinstance(state.quotas, UnnamedQuotas) and not state.guards:
         activation.deactivate()

@@ -22,7 +22,7 @@ from otel_budget._proxy.scopes import link_within
 class AgentSession:
     """One Claude Code process. Its calls count toward the run in which it was last given a prompt."""
 
-    stop: ErrorAgent | None = None  # the latest since that prompt
+    stop: ErrorAgent | None = None  # the latest limit's error since that prompt
     obstacle: str | None = None  # why its calls do not pass the proxy
     _run: tuple[Scope, Span] | None = None
 
@@ -31,7 +31,7 @@ class AgentSession:
         self._proxy = PrivateProxy(self._link_for, on_stop=self._note_stop)
 
     def point(self, command: list[str], variables: Mapping[str, str], cwd: str | None) -> Launch:
-        """`variables` are those that the SDK's options add to the environment."""
+        """Return the launch that sends the process's calls to our proxy. `variables` are those in the SDK's options."""
         environment, folder = {**os.environ, **variables}, Path(self._folder.name)
         program = command[0]
         if Path(program).parent.name == WRAPPERS:  # `otel-budget run` would put a second proxy in front of ours
@@ -49,7 +49,7 @@ class AgentSession:
         self._run, self.stop = here() if watching() else None, None
 
     def close(self) -> None:
-        """Blocks until the calls in flight have been settled."""
+        """Stop the proxy. This blocks until the calls in flight have been settled."""
         self._proxy.close()
         self._folder.cleanup()
 

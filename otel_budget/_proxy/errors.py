@@ -34,7 +34,7 @@ class ProxyError(Exception):
 
     @classmethod
     def for_stop(cls, stop: ErrorAgent) -> ProxyError:
-        """Not 429 for those worth a retry, since Codex takes that as final."""
+        """Return the reply for a limit's error. One that is worth a retry gets 503, since Codex takes 429 as final."""
         return cls(503 if isinstance(stop, ErrorBusy | ErrorStore) else 402, str(stop), stop.reason)
 
     def response(self, request: web.BaseRequest) -> web.Response:

@@ -41,12 +41,15 @@ WRAPPERS = "otel-budget-agents"  # the folder that `run` puts first on PATH
 
 
 class CannotRelay(Exception):
-    """Something in the program's own settings would send its calls round the proxy. The message says what."""
+    """Something in the program's own settings would make its calls bypass the proxy. The message says what."""
 
 
 @dataclass
 class Launch:
-    """`arguments` and `changes` are what the program is to get. The user's files are only ever read."""
+    """A program that is about to start. We edit its `arguments`, and put its new variables in `changes`.
+
+    The user's own files are only ever read.
+    """
 
     proxy: PrivateProxy
     program: Sequence[str]  # the words that start it
@@ -67,11 +70,11 @@ class Launch:
         for variable, (provider, default) in BASE_URLS.items():
             names = variable, *_OTHER_NAMES.get(variable, ())
             exported = next(filter(None, map(self.environment.get, names)), None)
-            unsure = next((name for name in names if in_files.get(name, default).rstrip("/") != default), None)
-            if exported is None and unsure is not None:
-                # Our variable would win over the file's. Either guess at the upstream could send a key astray.
+            in_file = next((name for name in names if in_files.get(name, default).rstrip("/") != default), None)
+            if exported is None and in_file is not None:
+                # We cannot tell whether the program loads that file, and a wrong guess would send its key elsewhere.
                 if self.is_limited and default:
-                    reason = f"A .env file sets {unsure}. Export it, so that `otel-budget run` knows where calls go."
+                    reason = f"A .env file sets {in_file}. Export it, so that `otel-budget run` knows where calls go."
                     self.changes[variable] = self.proxy.block(reason)
             elif url := exported or default:
                 self.changes[variable] = self.proxy.relay_to(url, variable, self.environment, provider)
@@ -88,14 +91,16 @@ class Launch:
         return found
 
     def values_of(self, *options: str) -> list[str]:
+        """Return the value of each use of these command-line options."""
         return [value for _, value in self._find(options)]
 
     def remove(self, option: str) -> None:
+        """Take each use of a command-line option, with its value, out of the arguments."""
         for place, _ in reversed(list(self._find((option,)))):
             del self.arguments[place]
 
     def write(self, name: str, document: object) -> str:
-        """Returns the path of a new JSON file."""
+        """Write a JSON file in our folder, and return its path."""
         (file := self.folder / name).write_text(json.dumps(document), "utf-8")
         return str(file)
 
@@ -133,7 +138,7 @@ class Launch:
 
 
 def no_proxy_for_loopback(environment: Mapping[str, str]) -> dict[str, str]:
-    """The user's HTTP proxy cannot reach ours, and must not learn its secret."""
+    """Return the variables that keep our proxy's traffic, and its secret, away from the user's HTTP proxy."""
     if not any(name.lower() in ("http_proxy", "https_proxy", "all_proxy") for name in environment):
         return {}
     hosts = environment.get("no_proxy") or environment.get("NO_PROXY") or ""

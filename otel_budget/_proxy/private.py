@@ -19,10 +19,10 @@ _GRACE_SECONDS = 1.0  # the program has ended by then, so only a process that it
 
 
 class PrivateProxy:
-    """It listens on loopback, and serves only those who know its secret.
+    """A proxy on loopback that serves only callers who know its secret.
 
-    The server is loaded at the first connection, so a program that never calls pays nothing for it.
-    `prepare` runs just before that.
+    The server is loaded at the first connection, so a program that never calls pays nothing for it. `prepare` runs just
+    before that.
     """
 
     def __init__(
@@ -42,13 +42,13 @@ class PrivateProxy:
         self._thread.start()
 
     def add(self, upstream: Upstream | Blocked) -> str:
-        """Returns the name that it is served under."""
+        """Add an upstream, and return the name that it is served under."""
         name = f"{len(self._upstreams):03}"  # no URL of ours begins with another
         self._upstreams[name] = upstream
         return name
 
     def url_of(self, name: str) -> str:
-        """It has the secret in it, so it must not go on a command line, where other users can read it."""
+        """Return an upstream's base URL. It has the secret, so keep it off command lines, which others can read."""
         return f"{self.origin}/{self.secret}/{name}"
 
     def block(self, reason: str) -> str:
@@ -63,7 +63,7 @@ class PrivateProxy:
             return self.block(f"{source} cannot be used: {error}.")
 
     def close(self) -> None:
-        """Blocks until the calls in flight have been settled."""
+        """Stop the proxy. This blocks until the calls in flight have been settled."""
         if not self._closing.done():
             self._closing.set_result(None)
             with suppress(OSError):

@@ -40,7 +40,7 @@ _ENCODINGS = "", "identity", "gzip", "deflate", "br", "zstd"
 
 
 @dataclass(frozen=True, slots=True)
-class Relay:
+class ProxyHandler:
     """The proxy's handler. It serves `/NAME/...`, or `/SECRET/NAME/...` if it has a secret."""
 
     session: aiohttp.ClientSession
@@ -65,7 +65,7 @@ class Relay:
             return ProxyError(500, f"The proxy failed with {type(fault).__name__}.").response(request)
 
     def _check_caller(self, request: web.BaseRequest) -> None:
-        """A page can send requests to loopback, and can read the replies if it makes its own name resolve there."""
+        """Refuse web pages. A page can reach loopback, and can read the replies if its own name resolves there."""
         headers = request.headers
         if "origin" in headers or "sec-fetch-site" in headers:
             raise ProxyError(403, "Web pages may not use the proxy.")
@@ -122,7 +122,7 @@ class Relay:
     async def _pass_on(
         self, chunks: AsyncIterable[Any], request: web.BaseRequest, outgoing: web.StreamResponse
     ) -> None:
-        """A reply that does not end as it should must not look whole, so the caller's connection is broken off."""
+        """Stream a reply to the caller. If that fails, break the connection, so that the reply cannot look whole."""
         try:
             await outgoing.prepare(request)
             try:
@@ -152,7 +152,7 @@ class Relay:
 
 
 async def _read_body(request: web.BaseRequest) -> bytes:
-    """aiohttp unpacks it piece by piece, so a small body that grows too large is stopped as it does."""
+    """Read and unpack the body, piece by piece, so that one which unpacks to more than the limit is stopped early."""
     most = LARGEST_UPLOAD if request.path.endswith("/files") else LARGEST_BODY
     if request.headers.get("content-encoding", "").lower() not in _ENCODINGS:
         raise ProxyError(415, "The proxy cannot unpack a body with this Content-Encoding.")

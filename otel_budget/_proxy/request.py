@@ -35,7 +35,7 @@ _CONNECT_SECONDS = 30
 
 
 def open_session() -> aiohttp.ClientSession:
-    """It keeps no cookies, queues no request, and leaves it to the caller to give up on a slow answer."""
+    """Return the client for upstreams. It keeps no cookies, queues no request, and waits as long as the caller does."""
     return aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0),
         cookie_jar=aiohttp.DummyCookieJar(),
@@ -85,7 +85,7 @@ class RelayedRequest(HttpRequest):
         self._headers.update(replaced)
         self.content = None
         send = without_our_wrapper(self._session._request)  # our own aiohttp hook would look at it a second time
-        self.response = response = await send(
+        response: aiohttp.ClientResponse = await send(
             self.method,
             URL(self.origin + target, encoded=True),
             data=aiohttp.BytesPayload(body) if body else None,
@@ -94,7 +94,8 @@ class RelayedRequest(HttpRequest):
             proxy=self._upstream.http_proxy,
             ssl=_certificates() if self.origin.startswith("https") else True,
         )
-        return response  # type: ignore[no-any-return]
+        self.response = response
+        return response
 
     async def read(self, response: aiohttp.ClientResponse) -> tuple[aiohttp.ClientResponse, bytes]:
         self.content = await response.read()
@@ -113,7 +114,7 @@ class RelayedRequest(HttpRequest):
 
 
 def _may_be_billed(path: str, body: bytes) -> bool:
-    """For a path that the routing table lacks: the request names a model, and is not known to be free."""
+    """Whether a request that the routing table lacks names a model, and is not known to be free."""
     if _FREE_WITH_A_MODEL.search(path):
         return False
     if body.startswith(b"--"):
@@ -123,7 +124,7 @@ def _may_be_billed(path: str, body: bytes) -> bool:
 
 @cache
 def _certificates() -> ssl.SSLContext:
-    """Trusts what the program behind us would have trusted, such as a company's own authority."""
+    """Return a context that trusts what the calling program would have, such as a company's own authority."""
     context = ssl.create_default_context()
     bundled = None if os.environ.get("SSL_CERT_FILE") else certifi.where()
     for file in (bundled, *map(os.environ.get, _EXTRA_CERTIFICATES)):

@@ -38,7 +38,7 @@ def link_for_caller(headers: Mapping[str, str], total: Budget | None = None) -> 
 
 
 def link_within(scope: Scope, span: Span, headers: Mapping[str, str]) -> Link:
-    """A sub-agent's calls get its name, so that the report tells them apart."""
+    """Return a link to the scope, with the session and the sub-agent that the headers name, for the report."""
     named = {key: value[:_LONGEST_NAME] for name, key in _AGENT_HEADERS.items() if (value := headers.get(name))}
     if named:
         name = f"sub-agent {named[_AGENT_ID]}" if _AGENT_ID in named else scope.name
@@ -58,9 +58,9 @@ def missing_key(link: Link) -> str | None:
 
 
 def _wanted_baggage(header: str) -> dict[str, Any]:
-    """Only what the settings name, since the rest may be private.
+    """Return the baggage entries that the settings name, since the others may be private.
 
-    OpenTelemetry's own parser reads a plus sign as a space, and logs the entries that it rejects.
+    OpenTelemetry's own parser is not used: it reads a plus sign as a space, and logs the entries that it rejects.
     """
     wanted = {*(quota.per for quota in state.settings.quotas), *state.settings.metric_attributes}
     entries = (entry.partition(";")[0].partition("=") for entry in header.split(","))

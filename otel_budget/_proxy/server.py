@@ -11,7 +11,7 @@ from typing import Any
 from aiohttp import web
 
 from otel_budget._prices import catalog
-from otel_budget._proxy.relay import Relay
+from otel_budget._proxy.relay import ProxyHandler
 from otel_budget._proxy.request import open_session
 
 BACKLOG = 1024
@@ -20,7 +20,7 @@ _SILENT = logging.Logger("otel_budget.proxy", logging.CRITICAL + 1)  # aiohttp q
 
 
 def serve(listener: socket.socket, until: Callable[[], Awaitable[object]], grace: float, **relay_options: Any) -> None:
-    """Blocks while `until()` runs. Calls in flight then get `grace` seconds, and the rest are dropped and settled."""
+    """Serve until `until()` returns. Calls in flight then get `grace` seconds, and the rest are dropped and settled."""
     catalog.snapshot()  # slow, so better now than in the first call
     asyncio.run(_serve(listener, until, grace, relay_options))
 
@@ -30,7 +30,7 @@ async def _serve(
 ) -> None:
     async with open_session() as session:
         server = web.Server(
-            Relay(session, **relay_options).handle,
+            ProxyHandler(session, **relay_options).handle,
             handler_cancellation=True,  # a caller that leaves the queue is not sent
             access_log=None,
             logger=_SILENT,

@@ -36,7 +36,7 @@ class Blocked:
 
 
 def upstream_at(url: str, name: str = "", environment: Mapping[str, str] = os.environ) -> Upstream:
-    """Raises `ValueError`, with a message that does not quote the URL, since it may hold a key."""
+    """Parse an upstream's URL. Raises `ValueError`, whose message does not quote the URL, since it may hold a key."""
     try:
         parts = urlsplit(url.strip())
         is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0

@@ -17,32 +17,35 @@ from otel_budget._telemetry.trace_files.copier import FileCopier
 
 
 class SessionFiles(FileCopier):
-    """Decides when a span starts: a stream's may end anywhere, and one trace may hold several sessions."""
+    """Copies each span to the folders of the sessions that it started in.
+
+    It goes by the start, since a stream's span may end anywhere, and one trace may hold several sessions.
+    """
 
     def __init__(self) -> None:
-        super().__init__(self._take)
-        self._of_run: WeakKeyDictionary[object, Mapping[Path, SpanExporter]] = WeakKeyDictionary()
-        self._wanted: dict[int, Mapping[Path, SpanExporter]] = {}
+        super().__init__(self._exporters_for)
+        self._folders_by_run: WeakKeyDictionary[object, Mapping[Path, SpanExporter]] = WeakKeyDictionary()
+        self._folders_by_span: dict[int, Mapping[Path, SpanExporter]] = {}
 
     def add(self, scope: Scope, span: trace.Span, folder: Path, exporter: SpanExporter) -> None:
-        """`span` is the session's own, which has started already."""
-        self._of_run[scope.run] = {folder: exporter}
+        """Give a session a folder. `span` is the session's own, which has started already."""
+        self._folders_by_run[scope.run] = {folder: exporter}
         if span.is_recording():
-            self._want(span.get_span_context().span_id, scope)
+            self._assign_folders(span.get_span_context().span_id, scope)
 
     def on_start(self, span: Span, parent_context: Context | None = None) -> None:
-        self._want(span.get_span_context().span_id, surroundings()[0])
+        self._assign_folders(span.get_span_context().span_id, surroundings()[0])
 
-    def _want(self, span_id: int, scope: Scope | None) -> None:
+    def _assign_folders(self, span_id: int, scope: Scope | None) -> None:
         folders: dict[Path, SpanExporter] = {}
         while scope is not None:
-            folders |= self._of_run.get(scope.run, {})
+            folders |= self._folders_by_run.get(scope.run, {})
             scope = scope.parent
         if folders:
-            self._wanted[span_id] = folders
+            self._folders_by_span[span_id] = folders
 
-    def _take(self, span: ReadableSpan) -> list[SpanExporter]:
-        folders = self._wanted.pop(span.context.span_id, {})
+    def _exporters_for(self, span: ReadableSpan) -> list[SpanExporter]:
+        folders = self._folders_by_span.pop(span.context.span_id, {})
         return [exporter for folder, exporter in folders.items() if folder != state.settings.trace_dir]
 
 

@@ -23,7 +23,7 @@ from otel_budget._usage import LineItem, Tokens
 
 
 def add_answer(reply: Reply, text: str | None, tool_calls: Sequence[Any]) -> None:
-    """A tool call is a mapping or an SDK's object, in the shape of OpenAI's, Anthropic's, Gemini's or LangChain's."""
+    """Add text and tool calls to a reply. A tool call has OpenAI's, Anthropic's, Gemini's or LangChain's shape."""
     if isinstance(tool_calls, str | Mapping):
         raise values.wrong("tool_calls", "a list", type(tool_calls))
     reply.add_text("text", "text", text)
@@ -38,7 +38,7 @@ def add_answer(reply: Reply, text: str | None, tool_calls: Sequence[Any]) -> Non
 
 
 def log_call(model: str, reply: Reply) -> None:
-    """The call has happened, so it is charged first. Then a limit that it passed raises."""
+    """Charge a call that has already happened, add its span, and raise if it passed a limit."""
     scope, parent = here()
     reservations, calls = accounting.reservations_for(scope), reply.tool_calls()
     budgets, tools = (*scope.budgets, state.process), [call.name for call in calls]

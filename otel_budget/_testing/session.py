@@ -21,7 +21,7 @@ from otel_budget._config.prices import PriceOption
 from otel_budget._telemetry.trace_files.exporter import FileSpanExporter
 from otel_budget._testing import logged
 from otel_budget._testing.files import session_files
-from otel_budget._testing.turns import Turn, costs_of, turn_table
+from otel_budget._testing.turns import SessionTurn, costs_of, turn_table
 from otel_budget._testing.usage import read_token_usage
 from otel_budget._usage import LineItem
 from otel_budget._util.money import format_usd, to_usd
@@ -42,7 +42,7 @@ class Session(Run):
     def __init__(
         self, name: str | None, limits: Mapping[str, Any], attributes: Mapping[str, Any], trace_dir: Path | None = None
     ) -> None:
-        self._settled: list[Turn] = []
+        self._settled: list[SessionTurn] = []
         exporter = FileSpanExporter(trace_dir, name or "session") if trace_dir else None  # may raise, so first
         if exporter:
             state.providers.attach(session_files)
@@ -177,21 +177,23 @@ class Session(Run):
 
     def _note(self, charges: Sequence[LineItem], tools: Sequence[str], turns: int) -> None:
         if charges or turns:
-            self._settled.append(Turn(tuple(charges), tuple(tools), bool(turns)))
+            self._settled.append(SessionTurn(tuple(charges), tuple(tools), bool(turns)))
 
-    def _turns(self) -> list[Turn]:
+    def _turns(self) -> list[SessionTurn]:
         turns = list(self._settled)
-        return turns + [Turn((), open=True)] * (self.usage.model_calls - sum(turn.is_turn for turn in turns))
+        return turns + [SessionTurn((), open=True)] * (self.usage.model_calls - sum(turn.is_turn for turn in turns))
 
-    def _table(self, turns: Sequence[Turn], costs: Sequence[int | None] | None = None) -> str:
+    def _table(self, turns: Sequence[SessionTurn], costs: Sequence[int | None] | None = None) -> str:
         return turn_table(turns, costs or costs_of(turns), by_cost=costs is not None)
 
-    def _failure(self, what: str, turns: Sequence[Turn], costs: Sequence[int | None] | None = None) -> AssertionError:
+    def _failure(
+        self, what: str, turns: Sequence[SessionTurn], costs: Sequence[int | None] | None = None
+    ) -> AssertionError:
         return AssertionError(printable(f"Session {self.name!r} {what}.") + f"\n\n{self._table(turns, costs)}")
 
     @contextmanager
     def _inside(self) -> Iterator[None]:
-        """A step belongs to this session wherever it is logged from, and to any run inside it that is current."""
+        """Make this session current, unless the code is already in it or in a run inside it."""
         if self._scope.ended:
             raise RuntimeError(f"Session {self.name!r} has ended. Log calls and results inside its `with` block.")
         runs, _ = surroundings()
@@ -203,14 +205,14 @@ class Session(Run):
                 LINK.reset(token)
 
 
-def _none_counted(turns: Sequence[Turn], known: Sequence[bool]) -> bool:
-    """A priced embedding or tool says nothing of the turns beside it."""
+def _none_counted(turns: Sequence[SessionTurn], known: Sequence[bool]) -> bool:
+    """Whether no turn has a known figure. Embeddings and tools are looked at only if there is no turn at all."""
     of_turns = [is_known for turn, is_known in zip(turns, known, strict=True) if turn.is_turn] or known
     return bool(of_turns) and not any(of_turns)
 
 
 def _dollars(nanos: int) -> str:
-    """Exact, so that a total never looks equal to a limit that it passed."""
+    """Format an amount exactly, so that a total never looks equal to a limit that it passed."""
     return format_usd(to_usd(nanos), 9)
 
 
@@ -234,7 +236,7 @@ class SessionBlock(RunBlock):
 
 
 class AmbientSession:
-    """A test's session. It covers all code that is in no other run, even on threads that its context never reached."""
+    """The session of the pytest plugin. It covers all code that is in no other run, on any thread."""
 
     def __init__(self, block: SessionBlock) -> None:
         self.session = block._open()
@@ -246,7 +248,7 @@ class AmbientSession:
         return self.session._table(turns) if turns else ""
 
     def close(self) -> None:
-        """Does not raise for a limit that was passed: whoever opened it judges that."""
+        """End the session. It does not raise for a limit that was passed, since the plugin reports that."""
         state.ambient = self._outer
         ledger.mark_raised(self.budget)
         ledger.mark_raised(self.session._scope.budgets[0])

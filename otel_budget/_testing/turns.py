@@ -20,7 +20,7 @@ class NoUsage(LineItem):
 
 
 @dataclass(frozen=True, slots=True)
-class Turn:
+class SessionTurn:
     """One row of a session: a model call, or another charge."""
 
     charges: Sequence[LineItem]  # none if the call failed, or has not ended
@@ -53,23 +53,23 @@ class Turn:
         return sum(charge.tokens.output for charge in self.charges)
 
 
-def costs_of(turns: Sequence[Turn], model_costs: Mapping[str, PriceOption] | None = None) -> list[int | None]:
+def costs_of(turns: Sequence[SessionTurn], model_costs: Mapping[str, PriceOption] | None = None) -> list[int | None]:
     """Nanodollars for each turn, or None where it has no usage or no price."""
     prices = {} if model_costs is None else check_prices("model_costs", model_costs)
-    quota_set = PriceList(prices)
+    price_list = PriceList(prices)
 
     def cost(charge: LineItem, is_turn: bool) -> int | None:
         if model_costs is None or not (is_turn or charge.tokens.input or charge.tokens.output):
             return None if charge.unpriced else charge.cost
         prefix = max(filter(charge.model.lower().startswith, prices), key=len, default=None)
-        rates = None if prefix is None else quota_set.find("", prefix)
+        rates = None if prefix is None else price_list.find("", prefix)
         return None if rates is None else rates.cost(charge.tokens)
 
     every = [[cost(charge, turn.is_turn) for charge in turn.charges] if turn.has_usage else [None] for turn in turns]
     return [None if None in costs else sum(filter(None, costs)) for costs in every]
 
 
-def turn_table(turns: Sequence[Turn], costs: Sequence[int | None], *, by_cost: bool) -> str:
+def turn_table(turns: Sequence[SessionTurn], costs: Sequence[int | None], *, by_cost: bool) -> str:
     """Plain text, with a bar for each turn's share of the cost or of the tokens. A long run shows its largest turns."""
     sizes = [(cost or 0) if by_cost else turn.input + turn.output for turn, cost in zip(turns, costs, strict=True)]
     shown = set(sorted(range(len(turns)), key=lambda index: -sizes[index])[:_MOST_ROWS])

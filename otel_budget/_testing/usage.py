@@ -8,7 +8,9 @@ from typing import Any
 
 from otel_budget._config import values
 from otel_budget._formats.api import Reply
+from otel_budget._formats.converse import CONVERSE
 from otel_budget._formats.fields import Json
+from otel_budget._formats.gemini import GEMINI
 from otel_budget._formats.messages import MESSAGES
 from otel_budget._formats.openai_usage import read_usage
 
@@ -19,7 +21,7 @@ _CACHE_WRITE = ("cache_write_tokens", "cache_creation_input_tokens", "cache_crea
 
 
 def read_token_usage(token_usage: object) -> Reply:
-    """`tokens` stays None when nothing was given. Counts that cannot be read raise: they must not pass as zero."""
+    """Return a reply with these counts, or with none if none were given. Counts that cannot be read raise."""
     reply = Reply()
     usage = {} if token_usage is None else _plain(token_usage)
     if type(usage) is not dict:
@@ -40,12 +42,8 @@ def read_token_usage(token_usage: object) -> Reply:
 
 def _read(usage: Json, reply: Reply) -> None:
     if "inputTokens" in usage:
-        from otel_budget._formats.converse import CONVERSE
-
         CONVERSE.read_reply({"usage": usage}, reply)
     elif usage.keys() & {"prompt_token_count", "promptTokenCount"}:
-        from otel_budget._formats.gemini import GEMINI
-
         GEMINI.read_reply({"usageMetadata": _in_camel_case(usage)}, reply)
     elif "input_tokens" in usage and "prompt_tokens" not in usage and usage.keys() & _ANTHROPIC_CACHE:
         MESSAGES.read_reply({"usage": usage}, reply)

@@ -37,7 +37,7 @@ def _request(wrapped: Any, session: Any, args: Args, kwargs: dict[str, Any]) -> 
 def _public_request(
     session_type: Any, ours: Any, method: Args, wrapped: Any, session: Any, args: Args, kwargs: dict[str, Any]
 ) -> Any:
-    """vcrpy and other test tools replace the method that we hook, and then these are the only way in."""
+    """Hook `request`, `post` and `get`, for when vcrpy or another test tool has replaced the method that we hook."""
     if vars(session_type)["_request"] is ours:
         return wrapped(*args, **kwargs)
     request = _open(session, lambda *given, **options: wrapped(*given[len(method) :], **options), method + args, kwargs)
@@ -60,7 +60,7 @@ def _open(session: Any, send: Any, args: Args, kwargs: dict[str, Any]) -> Aiohtt
 
 
 class AiohttpRequest(HttpRequest):
-    """The arguments of a session's request."""
+    """One request of an aiohttp session, made from the arguments of its `_request`."""
 
     is_async = needs_delivery = True
     _content: bytes | None = None
@@ -118,7 +118,7 @@ class AiohttpRequest(HttpRequest):
                 url = sys.modules["yarl"].URL(self.origin + edited.target, encoded=True)
         given: Any = options.get("middlewares")
         if middlewares := getattr(self._session, "_middlewares", ()) if given is None else given:
-            options["middlewares"] = (*middlewares, _innermost)
+            options["middlewares"] = (*middlewares, _innermost_middleware)
         return await self._send(self.method, url, **options)
 
     async def read(self, response: Any) -> tuple[Any, bytes]:
@@ -144,7 +144,7 @@ class AiohttpRequest(HttpRequest):
         return response
 
     async def deliver(self, response: Any) -> Any:
-        """Raising for the status throws the body away, so it is put off until we have had it."""
+        """Raise for the status, if the caller asked. It was put off until now, since it throws the body away."""
         if callable(self._raises):
             try:
                 await self._raises(response)
@@ -156,7 +156,7 @@ class AiohttpRequest(HttpRequest):
         return response
 
     def _encoding_of(self, response: Any) -> str:
-        """That of the bytes which the response gives, and so none unless the caller has turned decompression off."""
+        """Return the encoding of the response's bytes: none, unless the caller has turned decompression off."""
         asked = self._options.get("auto_decompress")
         decompresses = self._session.auto_decompress if asked is None else asked
         return "" if decompresses else str(response.headers.get("content-encoding", ""))
@@ -179,7 +179,8 @@ class _Attempt(HttpRequest):
         return await self._handler(self.native)
 
 
-async def _innermost(request: Any, handler: Any) -> Any:
+async def _innermost_middleware(request: Any, handler: Any) -> Any:
+    """Report each attempt that the session's own middlewares make to the call that is being sent."""
     upper = upper_layer()
     if upper is not None and upper.is_sending(attempt := _Attempt(request, handler)):
         return await upper.send_below(attempt)
@@ -191,7 +192,7 @@ def _content_of(data: Any) -> bytes | None:
 
 
 def _inside_payload(data: Any) -> Any:
-    """A payload's public ways to its content are async, or decode it as text."""
+    """Return what an aiohttp `Payload` wraps. Its public methods are async, or decode the content as text."""
     return data._value if isinstance(data, sys.modules["aiohttp"].Payload) else data
 
 
@@ -200,7 +201,7 @@ def _multidict(headers: Any) -> Any:
 
 
 class _NoFlowControl:
-    """Our reader takes one chunk at a time from aiohttp's, which does the flow control."""
+    """Stands in for the protocol that a stream reader pauses. aiohttp's own reader, below ours, does the pausing."""
 
     def pause_reading(self) -> None:
         pass
@@ -213,8 +214,8 @@ class _NoFlowControl:
 def _reader_type() -> Any:
     base: Any = sys.modules["aiohttp"].StreamReader
 
-    class StreamReader(base):  # type: ignore[misc]
-        """Stands in for a response's `content`. Where aiohttp's waits for the network, this asks the body."""
+    class ResponseContent(base):  # type: ignore[misc]
+        """Replaces a response's `content`. Where aiohttp's reader waits for the network, this one reads `body`."""
 
         def __init__(self, original: Any, body: StreamBody | None) -> None:
             limit = original.get_read_buffer_limits()[0] if hasattr(original, "_low_water") else _BUFFER_LIMIT
@@ -234,10 +235,10 @@ def _reader_type() -> Any:
             self.feed_eof() if chunk is None else self.feed_data(chunk)
 
         def set_exception(self, *args: Any) -> None:
-            """This is how a response tells its content that it has been closed."""
+            """End the call too, since this is how a response tells its content that it has been closed."""
             super().set_exception(*args)
             if self._body is not None:
                 self._body.close()
                 self._original.set_exception(*args)
 
-    return StreamReader
+    return ResponseContent

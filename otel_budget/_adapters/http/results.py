@@ -1,4 +1,4 @@
-"""The free requests around work that runs later: a batch's upload, and whatever shows the work's usage."""
+"""Follows the free requests around work that runs later: a batch's upload, and those whose replies show the usage."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ _IS_WATCHED: ContextVar[bool] = ContextVar("otel_budget_fetching", default=False
 
 
 def concerns_us(target: Target) -> bool:
-    """On a host that may serve anything, only the ids of work that we know of do."""
+    """Whether to follow a free request. On a host that may serve anything, it must name work that we know of."""
     if _IS_WATCHED.get() or target.route.kind is Free.IGNORED:
         return False
     key = target.route.id
@@ -39,7 +39,7 @@ def concerns_us(target: Target) -> bool:
 
 
 async def send(request: HttpRequest, target: Target) -> tuple[Any, Answer | None]:
-    """Returns the response, and an answer whose `stop`, if it is set, must be raised in its place."""
+    """Send a free request and read its reply. Returns the response, and an answer whose `stop` is to be raised."""
     kind, key = target.route.kind, target.route.id
     if kind is Free.UPLOAD:
         return await _upload(request, target), None
@@ -50,7 +50,7 @@ async def send(request: HttpRequest, target: Target) -> tuple[Any, Answer | None
         return response, None
     if kind is Free.RESULTS:
         results = BatchFetch(target.endpoint, key, lines=True)
-        results.whole = status == 200  # not a range
+        results.has_all_usage = status == 200  # not a range
         return await request.watch(response, ResultsReader(results)), None
     fetch: Fetch
     if kind is Free.BATCH:
@@ -74,6 +74,7 @@ async def _send(request: HttpRequest) -> Any:
 
 
 async def _upload(request: HttpRequest, target: Target) -> Any:
+    """Send a file, and measure it if it holds a batch's requests."""
     form = None
     with guard("looking for a batch's file"):  # under a limit, a batch whose file was not measured is refused
         form = await _batch_form(request)

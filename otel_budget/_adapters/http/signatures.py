@@ -1,4 +1,4 @@
-"""A signature covers a request's body, so an edit would break it."""
+"""Tells whether a request is signed, since an edit would break its signature, and signs Bedrock's requests again."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def _is_for_signing(name: str) -> bool:
 
 
 def is_signed(headers: Mapping[str, str], query: str) -> bool:
-    """`headers` has its names in lower case."""
+    """Whether a header or a query parameter looks like a signature. `headers` has its names in lower case."""
     names = *headers, *(field.partition("=")[0] for field in query.lower().split("&"))
     authorization = headers.get("authorization", "")
     is_token = authorization.startswith("Bearer ")

@@ -18,7 +18,7 @@ from otel_budget._util.patch import Args, patch
 
 
 def install(module_name: str) -> None:
-    """curl_cffi and niquests both have the interface of requests."""
+    """Hook the sessions of curl_cffi or niquests, which both have the interface of requests."""
     module = sys.modules[module_name]
     for session in (module.Session, module.AsyncSession):
         patch(session, "request", partial(_request, module_name.partition(".")[0]))

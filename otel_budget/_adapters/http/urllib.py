@@ -18,7 +18,7 @@ from otel_budget._calls.streams.reader import StreamReader
 from otel_budget._util.patch import Args, patch
 from otel_budget._util.sync import run_sync
 
-_PIECE = 2**16
+_CHUNK_BYTES = 2**16
 
 
 def install(module_name: str) -> None:
@@ -65,29 +65,29 @@ class UrllibRequest(HttpRequest):
                 raw = response.read()
         except (OSError, sys.modules["http.client"].HTTPException) as error:
             self.body_error = error
-            return _like(response, io.BufferedReader(ChunkFile(failing(error))), None), b""
+            return _response_with(response, io.BufferedReader(ChunkFile(failing(error))), None), b""
         content = decompress(raw, response.headers.get("content-encoding", ""))
-        return _like(response, io.BufferedReader(ChunkFile([raw])), len(raw)), content
+        return _response_with(response, io.BufferedReader(ChunkFile([raw])), len(raw)), content
 
     async def watch(self, response: Any, reader: StreamReader) -> Any:
         reader = reader_of_raw(reader, response.headers.get("content-encoding", ""))
         del response.headers["content-length"]
-        body = ChunkFile.of_stream(reader, iter(partial(response.read1, _PIECE), b""), response.close)
-        return _like(response, body, None)
+        body = ChunkFile.of_stream(reader, iter(partial(response.read1, _CHUNK_BYTES), b""), response.close)
+        return _response_with(response, body, None)
 
     def _with_body(self, body: Any, headers: dict[str, str]) -> Any:
-        """A copy, since the caller may send its request again. Setting the data drops the length, so that goes last."""
+        """Return a copy of the request with this body and these headers, since the caller may send its own again."""
         request = copy.copy(self.native)
         request.headers, request.unredirected_hdrs = {}, {}
-        request.data = body
+        request.data = body  # this drops the length from the headers, so they are set afterwards
         request.headers = dict(self.native.headers)
         replaced = {name.capitalize(): value for name, value in headers.items()}
         request.unredirected_hdrs = self.native.unredirected_hdrs | replaced
         return request
 
 
-def _like(response: Any, body: io.BufferedReader, length: int | None) -> Any:
-    """A new response, with that body."""
+def _response_with(response: Any, body: io.BufferedReader, length: int | None) -> Any:
+    """Return a copy of the response that has this body."""
     new = sys.modules["http.client"].HTTPResponse(SimpleNamespace(makefile=lambda *_: body))
     new.status = new.code = response.status
     new.reason, new.msg, new.headers, new.url = response.reason, response.msg, response.headers, response.url

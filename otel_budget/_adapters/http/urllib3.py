@@ -18,7 +18,7 @@ from otel_budget._util.patch import Args, patch
 from otel_budget._util.sync import run_sync
 
 _POSITIONAL = "method", "url", "body", "headers", "retries", "redirect", "assert_same_host", "timeout", "pool_timeout"
-_PIECE = 2**16
+_CHUNK_BYTES = 2**16
 
 
 def install(module_name: str) -> None:
@@ -34,7 +34,7 @@ def _urlopen(wrapped: Any, pool: Any, args: Args, kwargs: dict[str, Any]) -> Any
 
 
 class Urllib3Request(HttpRequest):
-    """The arguments of `urlopen`, which calls itself for each retry."""
+    """One request of a connection pool, made from the arguments of `urlopen`, which calls itself for each retry."""
 
     needs_delivery = True
 
@@ -62,7 +62,7 @@ class Urllib3Request(HttpRequest):
         return await self.read_file_or_iterator(self._options.get("body"), self._use_replay)
 
     def _use_replay(self, replay: Replay) -> None:
-        self._options["body"] = _Chunks(replay)
+        self._options["body"] = _RepeatableBody(replay)
 
     async def send(self, edited: Edited | None) -> Any:
         options = self._options
@@ -86,19 +86,21 @@ class Urllib3Request(HttpRequest):
             raw = response.read(decode_content=False)
         except sys.modules["urllib3"].exceptions.HTTPError as error:
             self.body_error = error
-            return self._like(response, io.BufferedReader(ChunkFile(failing(error)))), b""
+            return self._response_with(response, io.BufferedReader(ChunkFile(failing(error)))), b""
         finally:
             _close(response)
-        return self._like(response, io.BytesIO(raw)), decompress(raw, encoding)
+        return self._response_with(response, io.BytesIO(raw)), decompress(raw, encoding)
 
     async def watch(self, response: Any, reader: StreamReader) -> Any:
         is_read = self._options.get("preload_content", True) and not self.wants_stream
-        source = [response.data] if is_read else _as_they_come(response, _PIECE, decode_content=True)
+        source = [response.data] if is_read else _chunks_as_they_arrive(response, _CHUNK_BYTES, decode_content=True)
         if "content-encoding" in response.headers:
             reader = GzipReader(reader, is_decoded=True)
         file = ChunkFile.of_stream(reader, source, partial(_close, response))
         # Without `read1`, only an unbuffered file gives each chunk as it comes.
-        watched = self._like(response, file if hasattr(sys.modules["urllib3"].HTTPResponse, "read1") else file.detach())
+        watched = self._response_with(
+            response, file if hasattr(sys.modules["urllib3"].HTTPResponse, "read1") else file.detach()
+        )
         watched.headers.discard("content-length")
         watched.length_remaining = None
         if "content-encoding" in response.headers:
@@ -111,8 +113,8 @@ class Urllib3Request(HttpRequest):
             response.read(cache_content=True)
         return response
 
-    def _like(self, response: Any, body: Any) -> Any:
-        """A new response, with that body."""
+    def _response_with(self, response: Any, body: Any) -> Any:
+        """Return a copy of the response that has this body."""
         new = _response_type(sys.modules["urllib3"].HTTPResponse)(
             body,
             sys.modules["urllib3"].response.HTTPHeaderDict(response.headers),
@@ -131,7 +133,7 @@ class Urllib3Request(HttpRequest):
         return new
 
 
-class _Chunks:
+class _RepeatableBody:
     """A one-shot body that we have read. Unlike a generator, it is whole again for a retry."""
 
     def __init__(self, replay: Replay) -> None:
@@ -142,34 +144,36 @@ class _Chunks:
 
 
 def _for_cookies(response: Any) -> Any:
-    """requests reads cookies from the `http.client` response under urllib3's. The real one is ours to close."""
+    """Return a stand-in for the `http.client` response that requests reads cookies from. We close the real one."""
     original = getattr(response, "_original_response", None)
     return original and SimpleNamespace(msg=original.msg, close=lambda: None, isclosed=lambda: True)
 
 
 def _close(response: Any) -> None:
-    """One that has been read to its end has already given its connection back, and that stays open."""
+    """Close a response. One that was read to its end has already given its connection back, and that stays open."""
     response.close()
     if hasattr(response, "release_conn"):
         response.release_conn()
 
 
-def _as_they_come(response: Any, size: int | None, decode_content: bool | None) -> Iterator[bytes]:
-    """`read` would wait until it has `size` bytes."""
+def _chunks_as_they_arrive(response: Any, size: int | None, decode_content: bool | None) -> Iterator[bytes]:
+    """Yield each piece of the body at once, where `read` would wait until it has `size` bytes."""
     base = sys.modules["urllib3"].HTTPResponse
     if not isinstance(response, base):  # a test tool's stand-in
         yield from response.stream(size, decode_content=decode_content)
     elif not hasattr(base, "read1"):  # before urllib3 2.2
         yield from base.stream(response, size, decode_content)
     else:
-        yield from iter(partial(response.read1, size or _PIECE, decode_content=decode_content), b"")
+        yield from iter(partial(response.read1, size or _CHUNK_BYTES, decode_content=decode_content), b"")
 
 
 @cache
 def _response_type(base: Any) -> Any:
     class HTTPResponse(base):  # type: ignore[misc]
-        def stream(self, amt: int | None = _PIECE, decode_content: bool | None = None) -> Iterator[bytes]:
-            return _as_they_come(self, amt, decode_content)
+        """A response whose `stream` yields each piece of the body as it arrives."""
+
+        def stream(self, amt: int | None = _CHUNK_BYTES, decode_content: bool | None = None) -> Iterator[bytes]:
+            return _chunks_as_they_arrive(self, amt, decode_content)
 
         read_chunked = stream
 

@@ -54,7 +54,7 @@ def install(module_name: str) -> None:
 
 
 def _load_prices(wrapped: Any, client: Any, args: Args, kwargs: dict[str, Any]) -> None:
-    """That is slow, so it is better done with the client than in its first call."""
+    """Load the price catalog with a Bedrock client. That is slow, so it is better done now than in the first call."""
     wrapped(*args, **kwargs)
     with guard("loading prices"):
         if watching() and _is_bedrock(client):
@@ -101,7 +101,7 @@ class _Operation(UpperLayer):
                 reader = (ItemReader if self._payload is None else _ChunkReader)(receiver)
                 _watch_events(response[_STREAMS[self.name]], reader, self._is_async)
             elif self.name == "InvokeModel":
-                answer.read(await _read_ahead(response["body"], self._is_async))
+                answer.read(await _read_and_restore(response["body"], self._is_async))
             else:
                 answer.take(response)
         finally:  # even if the body is lost, the headers have its counts
@@ -115,7 +115,7 @@ class _Operation(UpperLayer):
         return request.origin.rpartition("//")[2] in self.client.meta.endpoint_url or "bedrock" in request.origin
 
     async def before_retry(self, error: BaseException | None, request: Json, operation: Any) -> None:
-        """botocore tries again after a read timeout, by default, while the model goes on and is billed."""
+        """Admit another attempt if the last may have been billed. By default botocore retries after a read timeout."""
         if not failures.may_be_billed(error):
             return
         self.call.phase = Phase.LOST
@@ -153,7 +153,7 @@ class _Operation(UpperLayer):
 
 
 class _ChunkReader(ItemReader):
-    """For InvokeModel, which wraps each of the model's events in a chunk."""
+    """Reads the decoded stream of InvokeModel, which wraps each of the model's events in a chunk."""
 
     def event_in(self, item: Json) -> Any:
         return item.get("chunk", {}).get("bytes")
@@ -163,7 +163,7 @@ class _ChunkReader(ItemReader):
 
 
 def _read_file(file: Any) -> bytes:
-    """botocore asks that a file be seekable."""
+    """Return the rest of a file without using it up. botocore requires that it be seekable."""
     if not hasattr(file, "read"):
         return b""
     position, content = file.tell(), file.read()
@@ -171,7 +171,7 @@ def _read_file(file: Any) -> bytes:
     return as_bytes(content) or b""
 
 
-async def _read_ahead(body: Any, is_async: bool) -> bytes:
+async def _read_and_restore(body: Any, is_async: bool) -> bytes:
     """Read a body and put it back, so that the call settles now and the caller still reads the SDK's object."""
     content: bytes = await body.read() if is_async else body.read()
     raw = getattr(body, "__wrapped__", None) or body._raw_stream
@@ -191,17 +191,20 @@ async def _read_ahead(body: Any, is_async: bool) -> bytes:
 
 
 def _watch_events(stream: Any, reader: ItemReader, is_async: bool) -> None:
-    """A twin reads and parses, once. It does not refer to the caller's stream, which is freed when dropped."""
-    twin = copy.copy(stream)
-    twin._event_generator = twin._create_raw_event_generator()
-    body = StreamBody(reader, twin, is_async, twin.close)
+    """Make botocore's event stream pass its events through the reader.
+
+    A copy of the stream reads and parses them. It does not refer to the caller's stream, which is freed when dropped.
+    """
+    reading_copy = copy.copy(stream)
+    reading_copy._event_generator = reading_copy._create_raw_event_generator()
+    body = StreamBody(reader, reading_copy, is_async, reading_copy.close)
 
     def close() -> None:
         if body.close():
-            twin.close()
+            reading_copy.close()
 
     stream._event_generator = aiter(body) if is_async else iter(body)
-    stream._parse_event = _parsed_async if inspect.iscoroutinefunction(twin._parse_event) else _parsed
+    stream._parse_event = _parsed_async if inspect.iscoroutinefunction(reading_copy._parse_event) else _parsed
     stream.close = close
 
 

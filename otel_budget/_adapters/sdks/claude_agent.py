@@ -8,7 +8,7 @@ import pkgutil
 from typing import Any
 
 from otel_budget._calls.scope import here, watching
-from otel_budget._calls.state import state
+from otel_budget._calls.uncounted import is_limited
 from otel_budget._errors import ErrorAgent
 from otel_budget._util.faults import log_once
 from otel_budget._util.patch import Args, patch
@@ -46,7 +46,7 @@ async def _connect(wrapped: Any, transport: Any, args: Args, kwargs: dict[str, A
 
 
 def _build_command(wrapped: Any, transport: Any, args: Args, kwargs: dict[str, Any]) -> Any:
-    """`connect` calls this just before it reads the variables in the options."""
+    """Point the command and its variables at the proxy. `connect` calls this just before it reads the variables."""
     command, options = wrapped(*args, **kwargs), transport._options
     if (session := vars(transport).get(_SESSION)) is None:
         return command
@@ -66,7 +66,7 @@ async def _close(wrapped: Any, transport: Any, args: Args, kwargs: dict[str, Any
 
 
 async def _query(wrapped: Any, client: Any, args: Args, kwargs: dict[str, Any]) -> Any:
-    """A client may stay connected through many runs."""
+    """Make the session count against the run that gives it a prompt, since a client may stay connected through many."""
     if (transport := client._transport) is not None:
         session = getattr(transport, _SESSION, None)
         if session is None:
@@ -79,7 +79,7 @@ async def _query(wrapped: Any, client: Any, args: Args, kwargs: dict[str, Any]) 
 
 
 async def _receive_frame(wrapped: Any, query: Any, args: Args, kwargs: dict[str, Any]) -> Any:
-    """The caller gets the limit's own error in place of the result that reports it."""
+    """Raise the limit's own error in place of the result message that reports it."""
     message, session = await wrapped(*args, **kwargs), getattr(query.transport, _SESSION, None)
     if message and message.get("type") == "result" and session is not None:
         stop, session.stop = session.stop, None
@@ -91,6 +91,6 @@ async def _receive_frame(wrapped: Any, query: Any, args: Args, kwargs: dict[str,
 def _refuse_if_limited(obstacle: str) -> None:
     if not watching():
         return
-    if state.has_limits() or any(budget.limits.binds and not budget.limits.dry_run for budget in here()[0].budgets):
+    if is_limited(here()[0]):
         raise ErrorAgent(f"The limits cannot bind on claude-agent-sdk. {obstacle}")
     log_once(("claude-agent-sdk", obstacle), "The calls of claude-agent-sdk are not counted. %s", obstacle)

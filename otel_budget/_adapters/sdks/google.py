@@ -17,7 +17,7 @@ from otel_budget._util.sync import drive
 
 
 def install(module_name: str) -> None:
-    """Interactions has an HTTP client of its own, which is imported on first use."""
+    """Hook the main client, or the client of the Interactions API, which the SDK imports on first use."""
     if module_name.endswith("._base_client"):  # in earlier releases
         stainless.install(module_name.rpartition(".")[0])
     elif module_name.endswith(".basesdk"):
@@ -31,7 +31,7 @@ def install(module_name: str) -> None:
 
 
 def _note_path(wrapped: Any, _client: Any, args: Args, kwargs: dict[str, Any]) -> Any:
-    """Behind a gateway, the URL may not have the path in it."""
+    """Keep the API's path on the request, since a gateway's URL may not have it."""
     request = wrapped(*args, **kwargs)
     request.otel_budget_path = args[1] if len(args) > 1 else kwargs.get("path")
     return request
@@ -61,7 +61,7 @@ def _provider(is_vertex: bool) -> str:
 
 
 def _typed(reply_type: str, _result: object, document: Any) -> Any:
-    """The SDK makes its own object of a reply further up, where a limit's error has already been raised."""
+    """Build the SDK's object for a reply, for the limit's error. The SDK would do it only after that is raised."""
     with suppress(ValueError, TypeError, AttributeError, ImportError):
         kind = pkgutil.resolve_name(reply_type)
         if hasattr(kind, "_from_response"):  # it drops the fields that it does not know

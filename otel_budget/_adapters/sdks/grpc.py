@@ -28,7 +28,7 @@ _SDKS = {
 
 
 def install(_module_name: str) -> None:
-    """At gRPC's own callables, so that it covers clients that already exist."""
+    """Hook gRPC's own callables, which covers clients that already exist."""
     for module in map(importlib.import_module, ("grpc._channel", "grpc.aio._channel")):
         kinds = [kind for name, kind in vars(module).items() if re.search("(Unary|Stream)MultiCallable$", name)]
         if not kinds:

@@ -98,7 +98,10 @@ def _hint_from(logger: Any) -> Hint:
 
 
 def _announce(wrapped: Any, logger: Any, args: Args, kwargs: Json) -> Any:
-    """Not every provider passes its logger on to the HTTP handler, and the pass-through routes skip that handler."""
+    """Note the provider of a URL that litellm is about to call.
+
+    Not every provider passes its logger on to the HTTP handler, and the pass-through routes skip that handler.
+    """
     result = wrapped(*args, **kwargs)
     with guard("reading a request"):
         if watching() and (url := (kwargs.get("additional_args") or {}).get("api_base")):
@@ -124,17 +127,17 @@ def _request(is_async: bool, wrapped: Any, _handler: Any, args: Args, kwargs: Js
 
 
 def _connect_through_python(wrapped: Any, _owner: Any, args: Args, kwargs: Json) -> Any:
-    """A Responses WebSocket that native code opened would pass our hooks."""
+    """Make litellm open its Responses WebSocket in Python, since no hook sees one that native code opens."""
     return not watching() and wrapped(*args, **kwargs)
 
 
 def _send_through_python(wrapped: Any, _owner: Any, args: Args, kwargs: Json) -> Any:
-    """litellm's native Messages route then posts through its HTTP handler, as it does for a caller's own client."""
+    """Make litellm's native Messages route post through its HTTP handler, as it does for a caller's own client."""
     return watching() or wrapped(*args, **kwargs)
 
 
 class _NativeRequest:
-    """OCR and Bedrock's transcription are sent from native code, where no HTTP hook sees them."""
+    """The `Sender` for OCR and Bedrock's transcription, which litellm sends from native code that no hook sees."""
 
     def __init__(self, send: Any, is_async: bool) -> None:
         self._send, self._is_async = send, is_async
@@ -170,7 +173,7 @@ def _native(is_async: bool, wrapped: Any, _owner: Any, args: Args, kwargs: Json)
 
 
 def _keep_our_error(wrapped: Any, _owner: Any, args: Args, kwargs: Json) -> Any:
-    """litellm would report a stop as the provider's failure, which is retried and cools the deployment down."""
+    """Raise a limit's error as it is. litellm would take it for the provider's, retry, and cool the deployment down."""
     stop = stop_behind(next((value for value in (*args, *kwargs.values()) if isinstance(value, Exception)), None))
     catcher = stop and stop.__traceback__ and stop.__traceback__.tb_frame.f_globals.get("__package__")
     if stop is None or str(catcher).partition(".")[0] != "litellm":  # else the app is handling an earlier one

@@ -27,7 +27,7 @@ def install(module_name: str) -> None:
 
 
 def _keep_our_error(wrapped: Any, _module: Any, args: Args, kwargs: dict[str, Any]) -> Any:
-    """DSPy would report a limit's error as an unexpected failure of its own."""
+    """Leave a limit's error as it is. DSPy would report it as an unexpected failure of its own."""
     return args[0] if args and isinstance(args[0], ErrorAgent) else wrapped(*args, **kwargs)
 
 
@@ -71,14 +71,14 @@ class Lm15Request(HttpRequest):
 
     async def read(self, response: Any) -> tuple[Any, bytes]:
         content = await response.read() if self.is_async else response.read()
-        return self._like(response, _one_chunk(content) if self.is_async else [content], lambda: True), content
+        return self._response_with(response, _one_chunk(content) if self.is_async else [content], lambda: True), content
 
     async def watch(self, response: Any, reader: StreamReader) -> Any:
         body = StreamBody(reader, response, self.is_async, response.aclose if self.is_async else response.close)
-        return self._like(response, body, body.close)
+        return self._response_with(response, body, body.close)
 
-    def _like(self, response: Any, chunks: Any, on_close: Any) -> Any:
-        """A new response with these chunks, which on closing closes the original too, if `on_close` says so."""
+    def _response_with(self, response: Any, chunks: Any, on_close: Any) -> Any:
+        """Return a copy of the response with these chunks. Closing it closes the original, if `on_close` says so."""
 
         async def release(_is_consumed: bool) -> None:
             if on_close():

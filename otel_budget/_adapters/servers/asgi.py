@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, MutableMapping
 from typing import Any
 
 from otel_budget._adapters.servers.request import start_request
-from otel_budget._adapters.servers.websocket import Messages, RequestRun
+from otel_budget._adapters.servers.websocket import RequestRun, WebSocketRequests
 
 Message = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Message]]
@@ -24,10 +24,11 @@ async def serve_asgi(
     send: Send,
     open_run: Callable[[], RequestRun] | None = None,
 ) -> None:
+    """Call an ASGI app. `open_run` opens the run that `BudgetMiddleware` gives to each request or message."""
     if scope["type"] == "http":
         await _serve_http(app, scope, receive, send, open_run)
     elif scope["type"] == "websocket":
-        messages = Messages(start_request(scope.get("path", "")), open_run)
+        messages = WebSocketRequests(start_request(scope.get("path", "")), open_run)
 
         async def receive_and_note() -> Message:
             message = await receive()
@@ -48,14 +49,14 @@ async def _serve_http(
     open_run: Callable[[], RequestRun] | None,
 ) -> None:
     headers = {name: value.decode("latin-1") for name, value in scope.get("headers", ()) if name in _ADDRESS_HEADERS}
-    serving = start_request(scope.get("path", ""), *map(headers.get, _ADDRESS_HEADERS))
+    context = start_request(scope.get("path", ""), *map(headers.get, _ADDRESS_HEADERS))
 
     async def send_and_note(message: Message) -> None:
         if message["type"] in _LAST_PARTS and not message.get("more_body"):
-            serving.request.answered = True
+            context.request.answered = True
         await send(message)
 
-    serving.open_run(open_run)
-    with serving:
+    context.open_run(open_run)
+    with context:
         await app(scope, receive, send_and_note)
-    serving.finish()
+    context.finish()

@@ -7,19 +7,19 @@ import sys
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
 from typing import Any
 
-from otel_budget._adapters.servers.request import Work
+from otel_budget._adapters.servers.request import Resumable
 
 _END: Any = object()
 
 
-class Body:
-    """Yields a response's chunks, each made inside `work`. The server's `close()` ends the work, read or not."""
+class ResponseBody:
+    """Yields a response's chunks, each made with `work` current. The server's `close()` ends the work, read or not."""
 
-    def __init__(self, work: Work, chunks: Iterable[Any]) -> None:
+    def __init__(self, work: Resumable, chunks: Iterable[Any]) -> None:
         self._work, self._chunks = work, chunks
         self._iterator: Iterator[Any] | None = None
 
-    def __iter__(self) -> Body:
+    def __iter__(self) -> ResponseBody:
         return self
 
     def __next__(self) -> Any:
@@ -42,8 +42,8 @@ class Body:
         self._work.finish()
 
 
-async def async_body(work: Work, chunks: AsyncIterable[Any]) -> AsyncIterator[Any]:
-    """The same as `Body`, for an async response."""
+async def async_body(work: Resumable, chunks: AsyncIterable[Any]) -> AsyncIterator[Any]:
+    """Yield an async response's chunks, each made with `work` current, and then end the work."""
     iterator = aiter(chunks)
     try:
         while True:
@@ -59,17 +59,17 @@ async def async_body(work: Work, chunks: AsyncIterable[Any]) -> AsyncIterator[An
         work.finish()
 
 
-def follow_body(work: Work, response: Any) -> bool:
-    """If this is a streamed response of Flask, Django or Starlette, let its body carry `work` on, and return True."""
+def follow_body(work: Resumable, response: Any) -> bool:
+    """If this is a streamed response of Flask, Django or Starlette, make each chunk resume `work` and return True."""
     if _is(response, "werkzeug.wrappers", "Response"):
         if not response.is_streamed or response.direct_passthrough:  # the latter is a file
             return False
-        response.response = Body(work, response.response)
+        response.response = ResponseBody(work, response.response)
     elif _is(response, "django.http", "StreamingHttpResponse"):
         if getattr(response, "file_to_stream", None) is not None:
             return False
         content = response.streaming_content
-        response.streaming_content = (async_body if hasattr(content, "__aiter__") else Body)(work, content)
+        response.streaming_content = (async_body if hasattr(content, "__aiter__") else ResponseBody)(work, content)
     elif _is(response, "starlette.responses", "Response") and hasattr(response, "body_iterator"):
         response.body_iterator = async_body(work, response.body_iterator)
     else:
@@ -77,11 +77,11 @@ def follow_body(work: Work, response: Any) -> bool:
     return True
 
 
-def follow_view(work: Work, result: Any) -> Any:
-    """What a function that may be a view returns, with its streamed body carrying `work` on. None if it has none."""
+def follow_view(work: Resumable, result: Any) -> Any:
+    """Like `follow_body`, for any result of a view. Returns what to use in its place, or None if it is no stream."""
     if type(result) is tuple and len(result) in (2, 3) and _in_flask_view():  # a body, then a status or headers
         if inspect.isgenerator(result[0]):
-            return Body(work, result[0]), *result[1:]
+            return ResponseBody(work, result[0]), *result[1:]
         return result if follow_body(work, result[0]) else None
     return result if follow_body(work, result) else None
 

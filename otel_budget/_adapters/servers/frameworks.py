@@ -9,8 +9,8 @@ from typing import Any
 from otel_budget._adapters.servers.asgi import serve_asgi
 from otel_budget._adapters.servers.bodies import follow_body
 from otel_budget._adapters.servers.lifespan import LIFESPAN_RUNS
-from otel_budget._adapters.servers.request import Serving, start_request
-from otel_budget._adapters.servers.websocket import Messages
+from otel_budget._adapters.servers.request import RequestContext, start_request
+from otel_budget._adapters.servers.websocket import WebSocketRequests
 from otel_budget._adapters.servers.wsgi import serve_wsgi
 from otel_budget._calls import own_endpoint
 from otel_budget._calls.app_request import current_request
@@ -18,7 +18,7 @@ from otel_budget._calls.state import state
 from otel_budget._util.patch import Args, for_both, on_import, patch
 from otel_budget._util.sync import drive
 
-_celery_tasks: dict[int, Serving] = {}  # by the id of Celery's own object for the request
+_celery_tasks: dict[int, RequestContext] = {}  # by the id of Celery's own object for the request
 
 
 def hook_servers() -> None:
@@ -42,7 +42,7 @@ def _starlette(wrapped: Any, _app: Any, args: Args, kwargs: dict[str, Any]) -> A
 
 
 def _http_server(wrapped: Any, handler: Any, args: Args, kwargs: dict[str, Any]) -> Any:
-    """This only notices a call from this process. Werkzeug's and Django's development servers come through here too."""
+    """Notice a request that this process sent to itself. Werkzeug's and Django's development servers come here too."""
     is_valid = wrapped(*args, **kwargs)
     call = None
     if is_valid and own_endpoint.in_flight:
@@ -53,18 +53,18 @@ def _http_server(wrapped: Any, handler: Any, args: Args, kwargs: dict[str, Any])
 
 
 def _hook_django(module: Any) -> None:
-    """WSGI, ASGI and the test clients all come through these two."""
+    """Hook the two methods that WSGI, ASGI and the test clients all come through."""
     patch(module.BaseHandler, "get_response", _django)
     patch(module.BaseHandler, "get_response_async", _django_async)
 
 
 def _get_response(is_async: bool, wrapped: Any, _handler: Any, args: Args, kwargs: dict[str, Any]) -> Any:
     async def serve(request: Any) -> Any:
-        serving = start_request(request.path, request.META.get("CONTENT_LENGTH"), request.META.get("HTTP_HOST"))
-        with serving:
+        context = start_request(request.path, request.META.get("CONTENT_LENGTH"), request.META.get("HTTP_HOST"))
+        with context:
             response = await wrapped(request) if is_async else wrapped(request)
-        if not follow_body(serving, response):
-            serving.finish()
+        if not follow_body(context, response):
+            context.finish()
         return response
 
     return drive(serve(*args, **kwargs), is_async) if state.instrumented else wrapped(*args, **kwargs)
@@ -77,12 +77,12 @@ async def _aiohttp(wrapped: Any, _handler: Any, args: Args, kwargs: dict[str, An
     if not state.instrumented:
         return await wrapped(*args, **kwargs)
     request = args[0]
-    serving = start_request(request.path, request.headers.get("Content-Length"), request.headers.get("Host"))
+    context = start_request(request.path, request.headers.get("Content-Length"), request.headers.get("Host"))
     if "Upgrade" in request.headers:
-        return await Messages(serving).serve(partial(wrapped, *args, **kwargs))
-    with serving:
+        return await WebSocketRequests(context).serve(partial(wrapped, *args, **kwargs))
+    with context:
         result = await wrapped(*args, **kwargs)
-    serving.finish()
+    context.finish()
     return result
 
 
@@ -101,14 +101,14 @@ def _hook_celery(signals: Any) -> None:
 
 def _before_task(task: Any, **_details: Any) -> None:
     if state.instrumented:
-        serving = _celery_tasks[id(task.request)] = start_request()
-        serving.__enter__()
+        context = _celery_tasks[id(task.request)] = start_request()
+        context.__enter__()
 
 
 def _after_task(task: Any, **_details: Any) -> None:
-    if (serving := _celery_tasks.pop(id(task.request), None)) is not None:
-        serving.__exit__(None, None, None)
-        serving.finish()
+    if (context := _celery_tasks.pop(id(task.request), None)) is not None:
+        context.__exit__(None, None, None)
+        context.finish()
 
 
 def _hook_function(name: str) -> Callable[[Any], None]:
@@ -116,11 +116,11 @@ def _hook_function(name: str) -> Callable[[Any], None]:
 
 
 def _one_request(wrapped: Any, _owner: Any, args: Args, kwargs: dict[str, Any]) -> Any:
-    """A Streamlit rerun or a Lambda call. A rerun must not share the budget of the WebSocket that started it."""
+    """Run a Streamlit rerun or a Lambda call as a request. A rerun must not share its WebSocket's budget."""
     if not state.instrumented:
         return wrapped(*args, **kwargs)
-    serving = start_request(separate=True)
-    with serving:
+    context = start_request(separate=True)
+    with context:
         result = wrapped(*args, **kwargs)
-    serving.finish()
+    context.finish()
     return result

@@ -15,10 +15,11 @@ LIFESPAN_RUNS: dict[Scope, object] = {}
 
 
 def lifespan_here() -> Scope | None:
+    """Return the innermost run that is open in the lifespan of the app on this event loop, if any."""
     if not LIFESPAN_RUNS:
         return None
-    here = running_loop()
-    return next((scope for scope, loop in reversed(LIFESPAN_RUNS.copy().items()) if loop is here), None)
+    current_loop = running_loop()
+    return next((scope for scope, loop in reversed(LIFESPAN_RUNS.copy().items()) if loop is current_loop), None)
 
 
 class LifespanLink(Link):

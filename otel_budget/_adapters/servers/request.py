@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import suppress
 from contextvars import Token
 from typing import Any, Protocol
 
@@ -14,6 +13,7 @@ from otel_budget._calls import own_endpoint
 from otel_budget._calls.app_request import REQUEST, AppRequest, current_request
 from otel_budget._calls.scope import LINK, Link, Scope, current_link, surroundings
 from otel_budget._calls.state import state
+from otel_budget._util.context import reset
 from otel_budget._util.faults import log_once
 
 _NO_TOTAL = (
@@ -22,8 +22,8 @@ _NO_TOTAL = (
 )
 
 
-class Work(Protocol):
-    """Something that is current only inside `with`, which may be entered many times. An error in there ends it."""
+class Resumable(Protocol):
+    """A request or a run that is current only inside `with`. It may be entered many times, and an error ends it."""
 
     def __enter__(self) -> None: ...
 
@@ -33,15 +33,15 @@ class Work(Protocol):
         """End it, unless it has ended already."""
 
 
-class Serving:
-    """The `Work` of serving one request, with the run that `BudgetMiddleware` opened for it, if any."""
+class RequestContext:
+    """Makes one request current inside `with`, together with the run that `BudgetMiddleware` opened for it, if any."""
 
-    run: Work | None = None
+    run: Resumable | None = None
 
     def __init__(self, request: AppRequest, link: Link | None) -> None:
         self.request, self._link = request, link
 
-    def open_run(self, open_run: Callable[[], Work] | None) -> None:
+    def open_run(self, open_run: Callable[[], Resumable] | None) -> None:
         if open_run is not None:
             with self:
                 run = open_run()
@@ -60,7 +60,7 @@ class Serving:
                 self.run.__exit__(kind, error, traceback)
         finally:
             for token in self._tokens:
-                restore(token)
+                reset(token.var, token)
             if error is not None:
                 self.finish()
 
@@ -70,14 +70,9 @@ class Serving:
             self.run.finish()
 
 
-def restore(token: Token[Any]) -> None:
-    with suppress(ValueError):  # the garbage collector closes an abandoned coroutine in another context
-        token.var.reset(token)
-
-
 def start_request(
     path: str | None = None, content_length: str | None = None, host: str | None = None, *, separate: bool = False
-) -> Serving:
+) -> RequestContext:
     """Begin a request. `path`, `content_length` and `host` are those of an HTTP request, and None for other kinds.
 
     Inside a request that is still being served it shares that one's budget, unless it is `separate`. So it may be
@@ -96,7 +91,7 @@ def start_request(
     request = AppRequest(outer, is_http=path is not None)
     if outer is None and own_endpoint.in_flight:
         request.own_call = own_endpoint.claim(host, path, content_length)
-    return Serving(request, link)
+    return RequestContext(request, link)
 
 
 def _total_is_capped(lifespan: Scope | None) -> bool:
@@ -107,7 +102,10 @@ def _total_is_capped(lifespan: Scope | None) -> bool:
 
 
 def _outside_earlier_requests() -> Link | None:
-    """asyncio can start a connection's next request in the context of its last one, which may be another user's."""
+    """Return a link that leaves the runs of requests that have been answered, or None if there are none.
+
+    asyncio can start a connection's next request in the context of its last one, which may be another user's.
+    """
     scope, span = surroundings()
     link = None
     while scope is not None and scope.request is not None and scope.request.answered:

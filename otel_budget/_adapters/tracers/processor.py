@@ -62,7 +62,7 @@ class BudgetSpanProcessor(SpanProcessor):
         if _is_ours(span):
             return
         with guard("following a span"):
-            if self._is_on():
+            if self._is_enabled():
                 node = traces.ensure_node(span, get_current_span(parent_context))
                 node.agent = agent_within(node.agent, span, span.name, span.attributes or {})
                 node.link, node.hooked = current_link() or state.ambient, watching()
@@ -75,11 +75,11 @@ class BudgetSpanProcessor(SpanProcessor):
                     node.prices = self._prices
 
     def _on_ending(self, span: Span) -> None:
-        """Runs before any processor's `on_end`, while the span can still be changed."""
+        """Charge and annotate a span. The SDK calls this before any `on_end`, while the span can still be changed."""
         if _is_ours(span):
             return
         with guard("adding up a span"):
-            if self._is_on() or traces.node_of(span):
+            if self._is_enabled() or traces.node_of(span):
                 node = traces.ensure_node(span)
                 if not node.ended:
                     node.ended = True
@@ -92,14 +92,14 @@ class BudgetSpanProcessor(SpanProcessor):
     def force_flush(self, timeout_millis: int = 30_000) -> bool:
         return True
 
-    def _is_on(self) -> bool:
+    def _is_enabled(self) -> bool:
         return True
 
 
-class JoinedProcessor(BudgetSpanProcessor):
-    """The one that we add to the app's provider. It cannot be taken off again, so it rests when we do."""
+class AttachedProcessor(BudgetSpanProcessor):
+    """The processor that we add to the app's provider. It cannot be removed, so it does nothing while we are off."""
 
-    def _is_on(self) -> bool:
+    def _is_enabled(self) -> bool:
         return watching()
 
 
@@ -142,13 +142,16 @@ def _origin(node: traces.Node) -> charged_calls.Origin:
 
 
 def _charged_call_around(node: traces.Node) -> tuple[charged_calls.ChargedCall, ...]:
-    """For a tracer that sits between a hook and the network, and so ends its span before the hook ends the call."""
+    """Return the hooked call that a span started inside, if it has been charged.
+
+    This is for a tracer that sits between a hook and the network.
+    """
     call = node.call
     return () if call is None or call.charged_call is None else (call.charged_call,)
 
 
 def _show_cost(span: Span, known: Sequence[charged_calls.ChargedCall], with_usage: bool) -> None:
-    """With our call spans off, one span of another tracer gets the cost."""
+    """Put the cost of these calls on another tracer's span, if no span shows it yet, as when our call spans are off."""
     charges = [charge for charged_call in known if not charged_call.priced for charge in charged_call.charges]
     if charges:
         span.set_attributes(usage_attributes(charges) if with_usage else cost_attributes(charges))
@@ -180,14 +183,15 @@ def _charge(span: Span, node: traces.Node, call: ForeignCall) -> None:
                 ("missing", reservation.missing.quota), "Another tracer's span was not charged. %s", reservation.missing
             )
 
-    def book() -> None:
+    def charge_and_check() -> None:
         accounting.charge_afterwards(scope, reservations, [charge], call.turns, call.provider, span)
-        _trip(scope, call)
+        _mark_passed_limits(scope, call)
 
-    garbage.run_safely(book)
+    garbage.run_safely(charge_and_check)
 
 
-def _trip(scope: Scope, call: ForeignCall) -> None:
+def _mark_passed_limits(scope: Scope, call: ForeignCall) -> None:
+    """Mark the budgets whose limits this call has passed, so that `check()` or the next hooked call raises."""
     for budget in scope.budgets:
         setting = used_up(budget, passed=True)
         if setting is not None and budget.stopped is None and budget.would_stop is None:
@@ -196,6 +200,7 @@ def _trip(scope: Scope, call: ForeignCall) -> None:
 
 
 def _close_trace(root: Span) -> None:
+    """Write a trace's totals on its local root span, and record them in the metrics."""
     budget = traces.close(root.get_span_context().trace_id, for_good=root.parent is None)
     if budget is not None:
         root.set_attributes(run_attributes(budget))

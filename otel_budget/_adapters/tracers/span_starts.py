@@ -20,8 +20,8 @@ from otel_budget._util.patch import Args, patch
 _ARGUMENTS = "name", "context", "kind", "attributes", "links"
 # AutoGen starts a linked trace for each message between a team's agents, though they are all one job. Its spans look
 # just like a queue consumer's, whose traces are separate jobs, so only the name of the tracer tells them apart.
-_LINKS_ONE_JOB = "autogen"
-_NOT_WHOLE_JOBS = _LINKS_ONE_JOB, "openinference."
+_AUTOGEN = "autogen"
+_NOT_WHOLE_JOBS = _AUTOGEN, "openinference."
 _BETWEEN_CALLER_AND_US = "opentelemetry.trace", "opentelemetry.util", "contextlib", "wrapt", __name__
 
 
@@ -34,7 +34,7 @@ def _start_span(wrapped: Any, tracer: Any, args: Args, kwargs: dict[str, Any]) -
     span = wrapped(*args, **kwargs)
     unsampled = type(span) is NonRecordingSpan
     name = getattr(getattr(tracer, "_instrumentation_scope", None), "name", None) or ""
-    if unsampled or name.startswith(_LINKS_ONE_JOB):
+    if unsampled or name.startswith(_AUTOGEN):
         with guard("following a span"):
             given = dict(zip(_ARGUMENTS, args, strict=False), **kwargs)
             parent = get_current_span(given.get("context"))
@@ -45,7 +45,7 @@ def _start_span(wrapped: Any, tracer: Any, args: Args, kwargs: dict[str, Any]) -
                     attributes = given.get("attributes") or {}
                     node.agent = agent_within(node.agent, span, str(given.get("name")), attributes)
                     node.lone = is_root and traces.describes_model_call(attributes, name)
-                if is_root and name.startswith(_LINKS_ONE_JOB):
+                if is_root and name.startswith(_AUTOGEN):
                     _join_linked_trace(span, given.get("links") or ())
     return span
 
@@ -56,7 +56,7 @@ def _join_linked_trace(span: trace.Span, links: Any) -> None:
 
 
 def _start_no_op_span(wrapped: Any, tracer: Any, args: Args, kwargs: dict[str, Any]) -> Any:
-    """Turning telemetry off must not merge the app's traces into one budget. With no SDK at all there were none."""
+    """Give a top-level span of a disabled SDK its own budget, so that turning telemetry off does not merge budgets."""
     span = wrapped(*args, **kwargs)
     if span is INVALID_SPAN and state.instrumented:
         with guard("following a span"):

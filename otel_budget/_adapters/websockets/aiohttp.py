@@ -31,7 +31,7 @@ async def _connect(wrapped: Any, client: Any, args: Args, kwargs: dict[str, Any]
 
 
 class AiohttpRelay(Relay):
-    """Takes the place of the methods that all of one socket's sending, receiving and closing goes through."""
+    """Replaces the methods through which one aiohttp socket sends, receives and closes."""
 
     def __init__(self, session: LiveSession, socket: Any, timeout: float | None) -> None:
         super().__init__(session, is_async=True)

@@ -30,9 +30,9 @@ _BILLED_BY_TOKENS = "openai", "azure.ai.openai", "azure.ai.inference"
 
 
 def session_for(url: str, headers: Mapping[str, str], is_async: bool) -> LiveSession | None:
-    """None for a socket to leave alone. Under a limit, it raises for a live API that cannot be counted.
+    """Return the session for a connection to a live API, or None for a socket to leave alone.
 
-    The names in `headers` are in lower case.
+    Under a limit, it raises for a live API that cannot be counted. The names in `headers` are in lower case.
     """
     found = _recognise(url, headers)
     if isinstance(found, str):
@@ -41,14 +41,14 @@ def session_for(url: str, headers: Mapping[str, str], is_async: bool) -> LiveSes
 
 
 def refuse_live_api(url: str, library: str) -> None:
-    """For a WebSocket library whose messages we do not read."""
+    """Under a limit, refuse a connection to a live API through a library whose messages we do not read."""
     if _recognise(url, {}) is not None:
         advice = "Sessions through websockets (sync or asyncio) and aiohttp are counted."
         refuse_uncounted(f"a live session through {library}", LIVE_APIS, advice)
 
 
 def _recognise(url: str, headers: Mapping[str, str]) -> tuple[LiveProtocol, Endpoint] | str | None:
-    """The protocol and who speaks it, or else the name of an API that cannot be counted."""
+    """Return the protocol and the endpoint, or the name of an API that cannot be counted, or None for other sockets."""
     sdk, hint = sdk_behind(headers.get("user-agent", ""))
     if not watching() or (sdk in state.settings.skip_sdks and not state.guards):
         return None

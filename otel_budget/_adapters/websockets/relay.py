@@ -22,7 +22,7 @@ _readers: set[asyncio.Task[None]] = set()
 
 
 class _Refused(NamedTuple):
-    """Tells whoever waits for an answer that the request for it was refused."""
+    """An item in the inbox that tells the code which waits for an answer that its request was refused."""
 
     error: ErrorAgent
 
@@ -54,9 +54,11 @@ class Relay:
         raise NotImplementedError
 
     async def call(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Call one of the library's methods, and await the result if the library is async."""
         return await method(*args, **kwargs) if self.is_async else method(*args, **kwargs)
 
     async def send(self, data: object, send_unchanged: Callable[[], Any]) -> None:
+        """Admit a message and send it. `send_unchanged` sends it as the program gave it."""
         self._start_reader()
         message = _parsed(data)
         await self.call(self._sending.acquire)
@@ -85,7 +87,7 @@ class Relay:
         return item
 
     async def close(self, close: Callable[[], Any]) -> Any:
-        """When it returns, every response has been charged."""
+        """Close the connection with the library's `close`. When this returns, every response has been charged."""
         try:
             result = await self.call(close)
             if self._reader is not None and self._reader is not self._current_worker():

@@ -15,7 +15,7 @@ from otel_budget._util.sync import run_sync
 
 
 def install(module_name: str) -> None:
-    """Only a connection to a live API gets methods of ours, so other sockets pay nothing after their handshake."""
+    """Hook the handshake. Only a connection to a live API gets our methods, so other sockets pay nothing after it."""
     module = sys.modules[module_name]
     if ".trio." in module_name:
         patch(module.ClientConnection, "handshake", _refuse_on_trio)
@@ -69,7 +69,7 @@ class WebsocketsRelay(Relay):
     def __init__(self, session: LiveSession, connection: Any, is_async: bool) -> None:
         super().__init__(session, is_async)
         self._send, self._recv, self._close = connection.send, connection.recv, connection.close
-        methods = self._send_message, self._close_connection, self._recv_async if is_async else self._recv_sync
+        methods = self._send_message, self._close_connection, self._recv_async if is_async else self._recv_with_timeout
         connection.send, connection.close, connection.recv = (
             methods if is_async else [partial(_run, method) for method in methods]
         )
@@ -99,9 +99,9 @@ class WebsocketsRelay(Relay):
         await self.close(partial(self._close, *args, **kwargs))
 
     async def _recv_async(self, decode: bool | None = None) -> Any:
-        return await self._recv_sync(None, decode)
+        return await self._recv_with_timeout(None, decode)
 
-    async def _recv_sync(self, timeout: float | None = None, decode: bool | None = None) -> Any:
+    async def _recv_with_timeout(self, timeout: float | None = None, decode: bool | None = None) -> Any:
         message = await self.receive(timeout)
         if message is CLOSED:
             return await self.call(self._recv)
@@ -113,7 +113,7 @@ class WebsocketsRelay(Relay):
         yield await self._recv_async(decode)
 
     def _stream_sync(self, decode: bool | None = None) -> Iterator[Any]:
-        yield _run(self._recv_sync, None, decode)
+        yield _run(self._recv_with_timeout, None, decode)
 
 
 def _run(method: Any, *args: Any, **kwargs: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The most that a batch can use. One in a file is measured when the file passes by, and known later by its id."""
+"""Works out the most that a batch can use. A file of requests is measured when it is uploaded or downloaded."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from otel_budget._budgets.hold import Demand
 from otel_budget._calls.pricing import GUESSED_RATES
 from otel_budget._calls.sizing import Sizing, UnknownSize
 from otel_budget._calls.state import state
-from otel_budget._calls.streams.lines import Lines
+from otel_budget._calls.streams.lines import LineSplitter
 from otel_budget._formats.api import Api
 from otel_budget._formats.batches import BATCH_RATES, BATCHES
 from otel_budget._formats.endpoint import Endpoint
@@ -23,13 +23,13 @@ from otel_budget._prices.rates import Rates
 from otel_budget._usage import Tokens
 from otel_budget._util.recent import Recent
 
-PIECE = 1 << 20
+_CHUNK_BYTES = 1 << 20
 
-measured_files: Recent[str, WorstCase] = Recent()
+measured_files: Recent[str, BatchWorstCase] = Recent()
 
 
-class WorstCase:
-    """Running sums, so that no prompt is kept."""
+class BatchWorstCase:
+    """Adds up the most that a batch's requests can use. It keeps only sums, and no prompt."""
 
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
@@ -58,6 +58,7 @@ class WorstCase:
             self._bounded = False
 
     def add_line(self, line: Json) -> None:
+        """Add the request on one line of a batch's file."""
         url = as_text(line.get("url")) or "/chat/completions"  # Together's lines have none
         if not (body := as_object(line.get("body"))):
             return
@@ -69,6 +70,7 @@ class WorstCase:
             self._bounded = False
 
     def remember(self, file_id: str) -> None:
+        """Keep these sums for a batch that names this file, unless some request in it could not be sized."""
         if self._requests and self._bounded:
             measured_files.put(file_id, self)
 
@@ -83,10 +85,10 @@ class WorstCase:
 
 
 class BatchSizing(Sizing):
-    """A batch cannot be lowered to fit, so it holds the worst case of all its requests or is refused."""
+    """The sizing of a batch, which cannot be lowered: it holds the worst case of all its requests, or is refused."""
 
     is_batch = True
-    _worst: WorstCase | None = None
+    _worst: BatchWorstCase | None = None
 
     def __init__(self, endpoint: Endpoint, body: Json) -> None:
         super().__init__(BATCHES, endpoint, BATCHES.read_request(body))
@@ -94,7 +96,7 @@ class BatchSizing(Sizing):
         self._body = body
 
     def rates(self) -> Rates:
-        """Each request has its own. With none here, the batch would count as unpriced."""
+        """Return a placeholder, so that the batch does not count as unpriced. Each request has its own rates."""
         return GUESSED_RATES
 
     def demand(self, rates: Rates | None, turns: int, stated: int | None, lowerable: bool) -> Demand:
@@ -118,25 +120,25 @@ class BatchSizing(Sizing):
     def _file_id(self) -> str:
         return as_text(self._body.get("input_file_id")) or ""
 
-    def _measure_requests(self) -> WorstCase | None:
+    def _measure_requests(self) -> BatchWorstCase | None:
         if "requests" not in self._body:
             return measured_files.get(self._file_id())
-        worst = WorstCase(self.endpoint)
+        worst = BatchWorstCase(self.endpoint)
         for params in BATCHES.requests_in(self._body):
             worst.add(MESSAGES, params)
         return worst
 
 
 def measure_upload(endpoint: Endpoint, file_id: str, file: Any) -> None:
-    """`file` has been sent: bytes, text or an open file. It is left as it was."""
+    """Measure a batch's file after its upload. `file` is bytes, text or an open file, and is left as it was."""
     content = file.encode() if isinstance(file, str) else file
     stream = io.BytesIO(content) if isinstance(content, bytes) else content
-    worst, lines = WorstCase(endpoint), Lines()
+    worst, lines = BatchWorstCase(endpoint), LineSplitter()
     with suppress(AttributeError, OSError, ValueError):  # what cannot be rewound stays unmeasured
         position = stream.tell()
         try:
             stream.seek(0)  # as httpx does
-            for piece in iter(partial(stream.read, PIECE), b""):
+            for piece in iter(partial(stream.read, _CHUNK_BYTES), b""):
                 for line in lines.split(piece):
                     worst.add_line(as_object(parse_json(line)))
         finally:

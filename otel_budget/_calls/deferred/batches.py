@@ -6,12 +6,12 @@ import sys
 from collections.abc import Iterable, Iterator
 
 from otel_budget._calls import accounting
-from otel_budget._calls.deferred.batch_size import WorstCase, measured_files
+from otel_budget._calls.deferred.batch_size import BatchWorstCase, measured_files
 from otel_budget._calls.deferred.fetches import Fetch
 from otel_budget._calls.deferred.jobs import lock, pending, report_usage, reported
 from otel_budget._calls.pricing import charge_for
 from otel_budget._calls.state import state
-from otel_budget._calls.streams.lines import Lines
+from otel_budget._calls.streams.lines import LineSplitter
 from otel_budget._calls.streams.reader import StreamReader
 from otel_budget._formats.api import Reply
 from otel_budget._formats.batches import BATCH_RATES, BATCH_RESULTS, BATCHES
@@ -24,16 +24,17 @@ from otel_budget._util.recent import Recent
 _ALL = sys.maxsize
 
 
-charged_lines: Recent[str, int] = Recent(100_000)  # of each batch's results
-batch_of_file: Recent[str, str] = Recent()  # by the id of its results
-_charged_by_totals: Recent[str, int] = Recent()  # by the same id: a cost that the lines may yet show to be too low
+charged_lines: Recent[str, int] = Recent(100_000)  # how many lines of each file of results have been charged
+batch_of_file: Recent[str, str] = Recent()  # the id of a batch, by the id of its file of results
+# By the id of a file of results: what its batch's totals were charged, which the lines may yet show to be too low.
+_charged_by_totals: Recent[str, int] = Recent()
 
 
 class BatchFetch(Fetch):
-    """Sees a batch's totals, or the lines of its results or requests. `key` is the id in the path."""
+    """A request for a batch's status, or for the file of its results or requests. `key` is the id in its path."""
 
-    whole = True  # the lines so far tell all that the batch used
-    read_to_end = False
+    has_all_usage = True  # the lines so far tell all that the batch used
+    was_read_to_end = False
 
     def __init__(self, endpoint: Endpoint, key: str, *, lines: bool) -> None:
         super().__init__(BATCH_RESULTS, endpoint)
@@ -45,27 +46,27 @@ class BatchFetch(Fetch):
             is not None
         )
         self._total: list[LineItem] = []  # of every line, whereas `charges` leaves out those that were read before
-        self._requests: WorstCase | None = None
+        self._requests: BatchWorstCase | None = None
 
     def read_line(self, number: int, text: bytes) -> bool:
-        """Returns whether the next line is worth reading."""
+        """Read one line of the file, and return whether the next is worth reading."""
         if number == 1 and (b'"custom_id"' not in text or charged_lines.get(self._key) == _ALL):
             return False
         line = as_object(parse_json(text))
         if "body" in line:
-            self._requests = self._requests or WorstCase(self.endpoint)
+            self._requests = self._requests or BatchWorstCase(self.endpoint)
             self._requests.add_line(line)
         elif self._requests is None:
             charges = list(self._price(self._batch, BATCHES.read_result(line), 1))
-            self.whole = self.whole and (bool(charges) or not BATCHES.succeeded(line))
+            self.has_all_usage = self.has_all_usage and (bool(charges) or not BATCHES.succeeded(line))
             _add(self._total, charges)
-            if _take_lines(self._key, number - 1, number):
+            if _claim_lines(self._key, number - 1, number):
                 _add(self.charges, charges)
         return True
 
-    def account(self) -> None:
+    def charge_usage(self) -> None:
         document = as_object(self.answer.document)
-        ended = self.read_to_end and self.whole
+        ended = self.was_read_to_end and self.has_all_usage
         if self._requests is not None:
             if ended:
                 self._requests.remember(self._key)
@@ -85,6 +86,7 @@ class BatchFetch(Fetch):
             self._read_status(as_text(batch.get("id")) or "", batch, listed=True)
 
     def _read_status(self, key: str, batch: Json, listed: bool) -> None:
+        """Charge an ended batch by the totals in its status. `listed` says that it came in a list of batches."""
         if not BATCHES.has_ended(batch):
             return
         results = as_text(batch.get("output_file_id")) or key
@@ -102,24 +104,24 @@ class BatchFetch(Fetch):
         is_only_listed = listed and key not in pending  # a list has every batch there ever was
         known = stated or BATCHES.did_nothing(batch)
         if (read_earlier := reported.get(results)) is not None:  # when it was not known whose results they were
-            report_usage(self.scope, key, read_earlier, is_news=False)
+            report_usage(self.scope, key, read_earlier, is_new=False)
         elif known:
-            report_usage(self.scope, key, charges, is_news=not is_only_listed)
+            report_usage(self.scope, key, charges, is_new=not is_only_listed)
         if is_only_listed:
             return
-        if stated and _take_lines(results, 0, _ALL):
+        if stated and _claim_lines(results, 0, _ALL):
             self.charges = charges
         self._charge(key, (known and results == key) or charged_lines.get(results) == _ALL)
 
     def _may_span_tiers(self, key: str, totals: Reply) -> bool:
-        """A long prompt pays a higher rate, and then only the lines of the results can tell the cost."""
+        """Whether some prompt may be long enough for a higher rate. Then only the results' lines tell the cost."""
         assert totals.tokens is not None
         rates, job = state.prices.find(self.endpoint.url, totals.model or "", BATCH_RATES), pending.get(key)
         longest = min(totals.tokens.input, (job and job.longest_prompt) or _ALL)
         return rates is not None and rates.tier(longest) is not rates.tier(0)
 
     def _charge(self, key: str, ended: bool) -> None:
-        """The runs that submitted the batch pay. If those are in another process, the reader's do."""
+        """Charge the runs that submitted the batch or, if those are in another process, the runs that read it."""
         if (job := pending.pop(key, None) if ended else pending.get(key)) is not None:
             with lock:
                 _add(job.charges, self.charges)
@@ -143,11 +145,11 @@ class BatchFetch(Fetch):
 
 
 class ResultsReader(StreamReader):
-    """Any file may be downloaded this way, so it stops reading one that does not begin as a batch's does."""
+    """Gives each line of a downloaded file to a `BatchFetch`, unless the file turns out not to be a batch's."""
 
     def __init__(self, fetch: BatchFetch) -> None:
         super().__init__(fetch)
-        self._fetch, self._lines, self._number = fetch, Lines(), 0
+        self._fetch, self._lines, self._number = fetch, LineSplitter(), 0
         self._wanted = True
 
     def feed(self, item: bytes) -> Iterable[bytes]:
@@ -161,7 +163,7 @@ class ResultsReader(StreamReader):
     def drain(self) -> Iterable[bytes]:
         if self._wanted:
             self._read([self._lines.rest()])
-        self._fetch.read_to_end = self._wanted or not self.position
+        self._fetch.was_read_to_end = self._wanted or not self.position
         return ()
 
     def _read(self, lines: Iterable[bytes]) -> None:
@@ -182,7 +184,7 @@ def forget() -> None:
 
 
 def _add(totals: list[LineItem], charges: Iterable[LineItem]) -> None:
-    """Keeps one charge for each model."""
+    """Add charges to `totals`, which has one for each model."""
     for charge in charges:
         total = next((known for known in totals if known.model == charge.model), None)
         if total is None:
@@ -192,8 +194,8 @@ def _add(totals: list[LineItem], charges: Iterable[LineItem]) -> None:
         total.tokens.add(charge.tokens)
 
 
-def _take_lines(key: str, start: int, end: int) -> bool:
-    """Whether the lines after `start` are yet to be charged. If so, the caller now charges those up to `end`."""
+def _claim_lines(key: str, start: int, end: int) -> bool:
+    """Mark the lines from `start` to `end` as charged. Returns False if another read has charged them already."""
     with lock:
         if charged_lines.get(key, 0) != start:
             return False

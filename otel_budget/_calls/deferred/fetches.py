@@ -20,7 +20,7 @@ from otel_budget._util.faults import guard
 
 
 class Fetch:
-    """Receives the reply to one such request, and has `account` charge what it shows."""
+    """The `Receiver` for one such request. When the reply has ended, `charge_usage` charges what it shows."""
 
     def __init__(self, api: Api, endpoint: Endpoint) -> None:
         self.answer, self.endpoint = Answer(api), endpoint
@@ -33,13 +33,13 @@ class Fetch:
     def finish(self, error: BaseException | None = None) -> None:
         if not self._has_ended:
             self._has_ended = True
-            garbage.run_safely(self._account)
+            garbage.run_safely(self._charge_usage_safely)
 
-    def account(self) -> None:
+    def charge_usage(self) -> None:
         raise NotImplementedError
 
     def charge_here(self, model: str, charges: Sequence[LineItem] | None = None) -> list[LineItem]:
-        """For work that another process submitted. Quotas are left out: the submitter's already hold it."""
+        """Charge the current runs for work that another process submitted. Its quotas already hold it."""
         api = self.answer.api
         call = Call(Sizing(api, self.endpoint, api.read_request({})), self.scope, self._parent, is_async=False)
         call.admission.sizing.request.model, call.turns = model, 0
@@ -50,13 +50,13 @@ class Fetch:
         call.finish(charges=charges)
         return call.charges
 
-    def _account(self) -> None:
-        with guard("charging for results"):
-            self.account()
+    def _charge_usage_safely(self) -> None:
+        with guard("charging for results"):  # after a fault the work keeps its hold, so no limit is passed
+            self.charge_usage()
 
 
 class ResponseFetch(Fetch):
-    """Polls, resumes or cancels a background response."""
+    """A request that polls, resumes or cancels a background response."""
 
     def __init__(self, api: Api, endpoint: Endpoint, response_id: str) -> None:
         super().__init__(api, endpoint)
@@ -64,7 +64,7 @@ class ResponseFetch(Fetch):
         if (job := jobs.pending.get(self._id)) is not None and job.call.lowered:
             self.answer.is_unacceptable = lambda reply: reply.cut
 
-    def account(self) -> None:
+    def charge_usage(self) -> None:
         answer, reply = self.answer, self.answer.reply
         if not reply.finish_reasons:
             return
@@ -76,7 +76,7 @@ class ResponseFetch(Fetch):
         else:
             # Any other stored response was charged when it was made. Only a background one can be streamed again.
             in_background = answer.streamed or as_object(answer.document).get("background") is True
-            is_news = in_background and reply.final and jobs.mark_charged(self._id)
-            charges = self.charge_here(reply.model or "") if is_news else []
+            is_new = in_background and reply.final and jobs.mark_charged(self._id)
+            charges = self.charge_here(reply.model or "") if is_new else []
         if charges:
             jobs.report_usage(self.scope, self._id, charges)

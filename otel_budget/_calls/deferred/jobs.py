@@ -41,9 +41,10 @@ lock = fork_safe_lock()
 
 
 class Job:
-    """Keeps a call open, with its hold, until a later request shows what its work used. That gets a second span.
+    """A batch or a background response. It keeps its call open, with the hold, until a later request shows the usage.
 
-    The hold on quotas moves to the provider's id, where any process can replace it by the real amount.
+    The usage gets a second span. The hold on quotas moves to the provider's id for the work, so that any process can
+    replace it by the real amount.
     """
 
     def __init__(self, call: Call, results_api: Api) -> None:
@@ -61,7 +62,7 @@ class Job:
         self.call.follow(stream)
 
     def finish(self, error: BaseException | None = None) -> None:
-        """The request that submitted the work has ended."""
+        """Handle the end of the request that submitted the work. The call stays open if the work goes on."""
         if not self._has_ended:
             self._has_ended = True
             garbage.run_safely(self._defer_or_finish, error)
@@ -92,9 +93,9 @@ class Job:
         if key is None:
             call.finish(error)
         elif _charged_at.get(key, 0) > call.sent_at:  # a poll got there before the stream did
-            self._hand_over_quotas(key)
+            self._move_quota_holds_to_job(key)
             if (charges := reported.get(key)) is not None:
-                _tell_stores(call.scope, key, charges)
+                _charge_quotas(call.scope, key, charges)
             call.finish(error, charges=())
         elif reply.finish_reasons:
             _charged_at.put(key, perf_counter())
@@ -110,19 +111,19 @@ class Job:
         if (hold := call.admission.hold) is not None:
             hold.deferred, hold.reply = True, None
         reported.pop(key, None)
-        self._hand_over_quotas(key)
+        self._move_quota_holds_to_job(key)
         with guard("measuring a request"):  # the work may run for a day, and an estimate needs only the prompt's size
-            whole = call.admission.sizing
-            self.longest_prompt = whole.longest_prompt if isinstance(whole, BatchSizing) else None
-            bare = Sizing(whole.api, whole.endpoint, replace(whole.request, body={}))
-            bare.careful_input = whole.measure()
-            call.admission.sizing = bare
+            sizing = call.admission.sizing
+            self.longest_prompt = sizing.longest_prompt if isinstance(sizing, BatchSizing) else None
+            without_prompt = Sizing(sizing.api, sizing.endpoint, replace(sizing.request, body={}))
+            without_prompt.careful_input = sizing.measure()
+            call.admission.sizing = without_prompt
         if (earlier := pending.pop(key, None)) is not None:  # a replayed cassette gives the same id again
             earlier.call.abandon()
         pending[key] = self
         _give_up_on_old()
 
-    def _hand_over_quotas(self, key: str) -> None:
+    def _move_quota_holds_to_job(self, key: str) -> None:
         call = self.call
         reservations, call.admission.reservations = call.admission.reservations, ()
         call.admission.is_published = False
@@ -136,11 +137,11 @@ class Job:
             )
 
 
-def report_usage(scope: Scope, key: str, charges: Sequence[LineItem], is_news: bool = True) -> None:
+def report_usage(scope: Scope, key: str, charges: Sequence[LineItem], is_new: bool = True) -> None:
     """Give all that a job used to the quotas that it was submitted under, and to `on_charge`.
 
     With quotas, the store says which process is the first to report it, and only that one calls `on_charge`. With none,
-    each process does if it `is_news`.
+    each process does if `is_new`.
     """
     if any(quota.limits.max_cost is not None for quota_set in state.quota_sets() for quota in quota_set.quotas):
         charges = [
@@ -151,13 +152,13 @@ def report_usage(scope: Scope, key: str, charges: Sequence[LineItem], is_news: b
         if key in reported:
             return
         reported.put(key, charges)
-    _tell_stores(scope, key, charges)
-    if state.quotas is None and is_news:
+    _charge_quotas(scope, key, charges)
+    if state.quotas is None and is_new:
         charge_records.publish(charges, time(), _submitted_with.get(key, scope.attributes), key)
 
 
 def mark_charged(key: str) -> bool:
-    """Returns whether this response is charged for the first time."""
+    """Note that a response has been charged, and return whether this is the first time."""
     with lock:
         first = key not in _charged_at
         _charged_at.put(key, perf_counter())
@@ -165,7 +166,7 @@ def mark_charged(key: str) -> bool:
 
 
 def conclude_pending() -> None:
-    """The process is ending, so no usage will be seen."""
+    """Conclude every job that is still open, since the process is ending and will not see its usage."""
     for key in list(pending):
         if (job := pending.pop(key, None)) is not None:
             job.conclude()
@@ -177,7 +178,7 @@ def forget() -> None:
     _charged_at.clear()
 
 
-def _tell_stores(scope: Scope, key: str, charges: Sequence[LineItem]) -> None:
+def _charge_quotas(scope: Scope, key: str, charges: Sequence[LineItem]) -> None:
     amount = Amount(sum(one.cost for one in charges), sum(one.tokens.input + one.tokens.output for one in charges))
     loop = running_loop()
 
@@ -192,6 +193,7 @@ def _tell_stores(scope: Scope, key: str, charges: Sequence[LineItem]) -> None:
 
 
 def _give_up_on_old() -> None:
+    """Conclude the oldest jobs, while they are past their time or there are too many."""
     while True:
         try:
             key, job = next(iter(pending.items()))

@@ -1,4 +1,4 @@
-"""Holds a live session's input back, where sending it at once could start a response that nothing is held for."""
+"""Slows a live session's input, where sending it at once could start a response that nothing is held for."""
 
 from __future__ import annotations
 
@@ -11,31 +11,33 @@ from otel_budget._calls.state import state
 _POLL_SECONDS = 0.01
 # The most that audio goes out at, as a multiple of real time. A microphone never reaches either.
 _SPEED, _SPEED_DURING_AN_ANSWER = 10, 2
-_SHORTEST_STRETCH, _LONGEST_STRETCH = 0.5, 1.0  # seconds of audio between two pauses
+_LEAST_BETWEEN_PAUSES, _MOST_BETWEEN_PAUSES = 0.5, 1.0  # seconds of audio between two pauses
 
 
-class Pace:
-    """Recorded audio can have many utterances. It is slowed, so that we see each answer begin before the next can."""
+class InputPacer:
+    """Slows recorded audio, which can have many utterances, so that we see each answer begin before the next can."""
 
     def __init__(self, is_async: bool) -> None:
         self._is_async = is_async
-        self._stretch = 0.0  # the seconds of audio that have been sent since the last pause
-        self._stretch_began = time.monotonic()
+        self._seconds_sent = 0.0  # the seconds of audio that have been sent since the last pause
+        self._resumed_at = time.monotonic()
 
     async def before_audio(self, seconds: float, is_answering: Callable[[], bool]) -> None:
+        """Pause if the audio so far has gone out too fast. `seconds` is the length of the piece that is next."""
+
         def is_ahead() -> bool:
             speed = _SPEED_DURING_AN_ANSWER if is_answering() else _SPEED
-            return time.monotonic() < self._stretch_began + min(self._stretch, _LONGEST_STRETCH) / speed
+            return time.monotonic() < self._resumed_at + min(self._seconds_sent, _MOST_BETWEEN_PAUSES) / speed
 
-        if self._stretch >= _SHORTEST_STRETCH:
+        if self._seconds_sent >= _LEAST_BETWEEN_PAUSES:
             await self.wait_while(is_ahead)
-            self._stretch = 0
-        if not self._stretch:
-            self._stretch_began = time.monotonic()
-        self._stretch += seconds
+            self._seconds_sent = 0
+        if not self._seconds_sent:
+            self._resumed_at = time.monotonic()
+        self._seconds_sent += seconds
 
     async def wait_while(self, condition: Callable[[], bool]) -> None:
-        """For `max_wait` at most."""
+        """Wait until the condition is false, or for `max_wait` at most."""
         deadline = time.monotonic() + state.settings.max_wait
         while condition() and time.monotonic() < deadline:
             await asyncio.sleep(_POLL_SECONDS) if self._is_async else time.sleep(_POLL_SECONDS)

@@ -8,21 +8,21 @@ from otel_budget._calls.call import Call, Phase
 from otel_budget._errors import ErrorAgent
 from otel_budget._formats.api import Request
 from otel_budget._formats.fields import Json
-from otel_budget._formats.live import Conversation, Size, VoiceRequest, estimate_usage
+from otel_budget._formats.live import Conversation, TokenCount, VoiceRequest, estimate_usage
 from otel_budget._util.faults import guard
 
 
 class LiveResponse:
-    """A `Call` whose hold can come long before the server begins to answer, if it ever does."""
+    """One response of a live session, with its `Call`. It may hold long before the server answers, if that happens."""
 
-    is_complete = False  # but for its usage, which may not come
-    is_in_the_way = False  # another call is waiting for the room that this one holds
-    was_unheld = False  # it began before anything was held for it
+    is_complete = False  # all of it has arrived except its usage, which may never come
+    is_waited_for = False  # another call is waiting for the room that this one holds
+    began_without_hold = False
     key: str | None = None  # of the request for it
 
     def __init__(self, call: Call, conversation: Conversation | None) -> None:
         self.call, self._conversation = call, conversation
-        self._added_before = self._context = Size()
+        self._added_before = self._context = TokenCount()
         self.note_conversation()
 
     @property
@@ -30,12 +30,12 @@ class LiveResponse:
         return self.call.admission.sizing.request
 
     def note_conversation(self) -> None:
-        """What the conversation has now is this response's input."""
+        """Take the conversation as it is now for this response's input."""
         if self._conversation is not None:
             self._added_before, self._context = self._conversation.added, self._conversation.size
 
     def begin(self) -> None:
-        """The server has begun it. For a response that nobody asked for, its span starts here."""
+        """Note that the server has begun the response. If the client did not ask for it, its span starts here."""
         call = self.call
         if call.phase is Phase.NEW:
             self.note_conversation()
@@ -61,13 +61,13 @@ class LiveResponse:
             if reply.tokens is not None and maximum is not None and not request.lowerable:
                 reply.cut = reply.tokens.output >= maximum  # Gemini does not say
             if (tokens := reply.tokens or request.expected) is not None and request.joins_conversation:
-                is_measure = reply.tokens is not None and request.reads_conversation
-                self._conversation.add_response(tokens, self._added_before if is_measure else None)
+                measures_conversation = reply.tokens is not None and request.reads_conversation
+                self._conversation.add_response(tokens, self._added_before if measures_conversation else None)
         call.finish(error)
         return call.answer.stop
 
     def reject(self, code: str | None) -> None:
-        """The server will not answer the request, so it is free."""
+        """End the call with no charge, since the server will not answer the request."""
         self.call.phase, self.call.answer.reply.error = Phase.FAILED, code
         self.call.finish()
 
@@ -75,4 +75,5 @@ class LiveResponse:
         return True  # the session reads its socket whether the caller does or not
 
     def read_ahead(self, only_if_idle: bool) -> None:
-        self.is_in_the_way = True
+        """Note that another call waits for this hold. The session then releases it as soon as it can."""
+        self.is_waited_for = True

@@ -7,16 +7,16 @@ import time
 
 from otel_budget._budgets.budget import Budget
 from otel_budget._calls.call import Call, Phase, never, refuse_if_limited
-from otel_budget._calls.live.opening import Opening
-from otel_budget._calls.live.pace import Pace
+from otel_budget._calls.live.pace import InputPacer
 from otel_budget._calls.live.response import LiveResponse
+from otel_budget._calls.live.session_scope import SessionScope
 from otel_budget._calls.sizing import Sizing
 from otel_budget._calls.uncounted import LIVE_APIS, is_limited, refuse_uncounted
 from otel_budget._errors import ErrorAgent, ErrorMaxTurns
 from otel_budget._formats.api import Api, Request
 from otel_budget._formats.endpoint import Endpoint
 from otel_budget._formats.fields import NOTHING, Json, error_code
-from otel_budget._formats.live import LiveProtocol, Received, Sent, Signal, Size, VoiceRequest
+from otel_budget._formats.live import LiveProtocol, Received, Sent, Signal, TokenCount, VoiceRequest
 
 QUIET_SECONDS = 2.0  # after this long with no input, the server is not about to answer by itself
 _UNANSWERED_SECONDS = 30.0  # for a server that may pass over a request in silence
@@ -25,22 +25,24 @@ _UNANSWERED_SECONDS = 30.0  # for a server that may pass over a request in silen
 class LiveSession:
     """The calls of one connection. It does no I/O: `Relay` shows it each message, and sends what it returns.
 
-    Input that the server may answer by itself goes out only while the *standby* holds that answer's worst case.
-    The standby becomes the response's call once the server begins, and is given back when the input goes quiet.
+    The server may start a response by itself, as when the user stops speaking. So such input goes out only while a
+    *standby*, a response that has not begun, holds that answer's worst case. The standby becomes the real response once
+    the server begins, and is released when the input goes quiet.
     """
 
     stop: ErrorAgent | None = None  # the server began a response that did not fit, so the connection must close
 
     def __init__(self, protocol: LiveProtocol, endpoint: Endpoint, is_async: bool) -> None:
         self.protocol, self._endpoint, self._is_async = protocol, endpoint, is_async
-        self._opening = Opening(has_conversation=protocol.conversation is not None)
-        self._place = self._opening.place_of_sender()  # as of the latest message
-        self._pace = Pace(is_async)
+        self._session_scope = SessionScope(has_conversation=protocol.conversation is not None)
+        self._scope, self._parent = self._session_scope.for_sender()  # as of the latest message
+        self._pacer = InputPacer(is_async)
         self._lock = threading.RLock()  # for a sender, the reader and the timer; never held while a call waits
         self._standby: LiveResponse | None = None
         self._requested: list[LiveResponse] = []
         self._running: dict[str | None, LiveResponse] = {}
-        self._setup_limit: tuple[Budget | None, int | None] = None, None  # who fixed the session's maximum, and at what
+        # The budget that chose the session's maximum output, and that maximum.
+        self._setup_limit: tuple[Budget | None, int | None] = None, None
         self._input_at = self._event_at = time.monotonic()
         self._timer: threading.Thread | None = None
         self._is_closed = False
@@ -50,25 +52,25 @@ class LiveSession:
         return bool(self._requested or self._unfinished())
 
     async def sending(self, message: Json) -> list[Json]:
-        """What to send for a client's message, once any response that it can cause is held. Raises if none fits."""
+        """Hold any response that a client's message can cause, and return the messages to send. Raises if none fits."""
         if self.stop is not None:
             raise self.stop
-        self._place = self._opening.place_of_sender()
+        self._scope, self._parent = self._session_scope.for_sender()
         try:
             return await self._admit(message)
         except ErrorAgent:
             raise
         except Exception as fault:
-            refuse_if_limited(self._place[0], "", fault)
+            refuse_if_limited(self._scope, "", fault)
             return [message]
 
     async def received(self, event: Json) -> tuple[bool, ErrorAgent | None]:
-        """Whether a server's message is for the caller, and the error to raise in its place if there is one."""
+        """Read a server's message. Returns whether it is for the caller, and any error to raise in its place."""
         try:
             return await self._read(event)
         except Exception as fault:
             try:
-                refuse_if_limited(self._place[0], "", fault)
+                refuse_if_limited(self._scope, "", fault)
             except ErrorAgent as error:
                 self.stop = error
                 self.close(error)
@@ -94,9 +96,9 @@ class LiveSession:
         if kind is Sent.REQUEST:
             edits = await self._admit_request(message)
         elif kind is Sent.SETUP:
-            edits = await self._fix_maximum(message)
+            edits = await self._choose_session_maximum(message)
         elif kind is Sent.INPUT and self._needs_maximum():
-            update = await self._stand_by()
+            update = await self._hold_standby()
         with self._lock:
             message = protocol.edited(message, edits)
         return [message] if update is None else [update, message]
@@ -119,8 +121,8 @@ class LiveSession:
                 self._start_timer()
         return edits
 
-    async def _fix_maximum(self, message: Json) -> Json:
-        """Ask the budgets what they would allow, and hold nothing."""
+    async def _choose_session_maximum(self, message: Json) -> Json:
+        """Return the edits that give the session's setup the maximum that the budgets allow. Nothing stays held."""
         call = self._new_response(self.protocol.api, self.protocol.request(message)).call
         if not self._needs_maximum() or not call.admission.editable:
             return NOTHING
@@ -129,34 +131,34 @@ class LiveSession:
         self._setup_limit = call.admission.tight, call.admission.maximum
         return call.edits.current()
 
-    async def _stand_by(self) -> Json | None:
-        """Returns the message that puts the standby's maximum in place, if one is needed."""
+    async def _hold_standby(self) -> Json | None:
+        """Make sure that a standby covers the input. Returns the message that sets its maximum, if one is needed."""
         protocol = self.protocol
-        await self._pace.before_audio(protocol.audio_seconds, lambda: self.is_answering)
+        await self._pacer.before_audio(protocol.audio_seconds, lambda: self.is_answering)
         if self.stop is not None:
             raise self.stop
         # Holding input back lets the standby lapse, so that a microphone that is left on cannot starve other calls.
-        await self._pace.wait_while(
-            lambda: bool((held := self._standby) and held.is_in_the_way and not protocol.is_speaking)
+        await self._pacer.wait_while(
+            lambda: bool((held := self._standby) and held.is_waited_for and not protocol.is_speaking)
         )
         with self._lock:
-            if self._standby is not None and protocol.covers(self._standby.request):
+            if self._standby is not None and protocol.is_hold_enough(self._standby.request):
                 self._input_at = time.monotonic()
                 return None
             self._release_standby()
-        await self._pace.wait_while(self._has_taken_all_room)
+        await self._pacer.wait_while(self._has_taken_all_room)
         with self._lock:
-            request = protocol.unrequested(True, NOTHING)
+            request = protocol.server_started_request(True, NOTHING)
             if isinstance(request, VoiceRequest):  # an answer in progress will be part of the next one's input
                 holds = [response.call.admission.hold for response in (*self._requested, *self._unfinished())]
                 output = sum(hold.output for hold in holds if hold is not None)
-                request.context = request.context.plus(Size(output, output if request.output_unit else 0))
+                request.context = request.context.plus(TokenCount(output, output if request.output_unit else 0))
         standby = self._new_response(protocol.api, request)
         admission = standby.call.admission
         try:
             await admission.admit(standby.call.turns)
         except ErrorMaxTurns:
-            await self._pace.wait_while(lambda: self.is_answering)  # so that the caller gets all of the last answer
+            await self._pacer.wait_while(lambda: self.is_answering)  # so that the caller gets all of the last answer
             raise
         assert admission.hold is not None
         admission.hold.reply = standby
@@ -181,7 +183,7 @@ class LiveSession:
                 if not was_read:
                     response.read(event)
                 was_read, stop = True, self._advance(signal, response)
-                if response.was_unheld and response.call.phase is Phase.ENDED:
+                if response.began_without_hold and response.call.phase is Phase.ENDED:
                     await self._stop_unless_another_fits()
         if stop is not None:
             stop.response = event
@@ -200,18 +202,18 @@ class LiveSession:
                 self._requested.remove(response)
             else:
                 response, self._standby = self._standby, None
-            request = protocol.unrequested(False, event)
+            request = protocol.server_started_request(False, event)
         response = response or await self._admit_afterwards(protocol.api, request)
         with self._lock:
             response.begin()
-            response.is_complete, response.is_in_the_way = signal.kind is Received.USAGE, False
+            response.is_complete, response.is_waited_for = signal.kind is Received.USAGE, False
             self._running[key] = response
         return response
 
     def _advance(self, signal: Signal, response: LiveResponse) -> ErrorAgent | None:
         with self._lock:
             if signal.kind is Received.PAUSE:
-                response.is_complete, response.is_in_the_way = True, False
+                response.is_complete, response.is_waited_for = True, False
                 self._start_timer()
             if signal.kind is Received.END or (response.is_complete and response.call.answer.reply.final):
                 self._running.pop(signal.key, None)
@@ -228,13 +230,13 @@ class LiveSession:
 
     async def _charge_side(self, event: Json) -> None:
         is_held = self._standby is not None or self.is_answering  # their holds have a fee for it
-        response = await self._admit_afterwards(*self.protocol.side_charge(), is_held=is_held)
+        response = await self._admit_afterwards(*self.protocol.side_charge_request(), is_held=is_held)
         response.begin()
         response.read(event)
         response.end()
 
     async def _admit_afterwards(self, api: Api, request: Request, is_held: bool = False) -> LiveResponse:
-        """For work that has begun with no hold. If it does not fit it is still charged, and the session is stopped."""
+        """Admit work that has begun with no hold. If it does not fit it is still charged, and the session stops."""
         request.editable = False
         response = self._new_response(api, request)
         admission = response.call.admission
@@ -247,35 +249,36 @@ class LiveSession:
         if admission.hold is None or not admission.hold.open:
             admission.hold_nothing(api.turns)
         self._note_setup_limit(response)
-        response.was_unheld = True
+        response.began_without_hold = True
         return response
 
     async def _stop_unless_another_fits(self) -> None:
-        """A server that has answered with no warning may do so again."""
-        if self.stop is None and self._standby is None and not self.is_answering and is_limited(self._place[0]):
-            (await self._admit_afterwards(self.protocol.api, self.protocol.unrequested(False, NOTHING))).end()
+        """Stop the session unless one more response fits, since a server that answered unasked may do so again."""
+        if self.stop is None and self._standby is None and not self.is_answering and is_limited(self._scope):
+            request = self.protocol.server_started_request(False, NOTHING)
+            response = await self._admit_afterwards(self.protocol.api, request)
+            response.end()
 
     def _new_response(self, api: Api, request: Request) -> LiveResponse:
-        scope, parent = self._place
+        scope, parent = self._scope, self._parent
         is_fixed = self.protocol.conversation is not None and request.model in scope.policy.fallback
         call = Call(Sizing(api, self._endpoint, request), scope, parent, self._is_async, never if is_fixed else _always)
         call.admission.ceiling = self.protocol.largest_maximum
         return LiveResponse(call, self.protocol.conversation)
 
     def _note_setup_limit(self, response: LiveResponse) -> None:
-        """An answer that reaches the maximum in the session's setup was cut by a limit, too."""
+        """Record that a limit chose the session's maximum, so that an answer which reaches it counts as cut."""
         if self._setup_limit[0] is not None:
             response.call.admission.tight, response.call.admission.maximum = self._setup_limit
 
     def _needs_maximum(self) -> bool:
-        scope = self._place[0]
-        return is_limited(scope) or scope.policy.max_output_tokens is not None
+        return is_limited(self._scope) or self._scope.policy.max_output_tokens is not None
 
     def _unfinished(self) -> list[LiveResponse]:
         return [response for response in list(self._running.values()) if not response.is_complete]
 
     def _has_taken_all_room(self) -> bool:
-        """Whether an answer in progress was cut down to what is left, so that only its end can tell what fits next."""
+        """Whether an answer in progress was lowered to all that is left, so that nothing fits until it has ended."""
         most = self.protocol.largest_maximum or 0
         calls = [response.call for response in (*self._requested, *self._unfinished())]
         return any(call.lowered and (call.admission.maximum or 0) < most for call in calls)
@@ -291,7 +294,7 @@ class LiveSession:
             self._timer.start()
 
     def _end_idle_holds(self) -> None:
-        """Runs for as long as something is held that the server may never use."""
+        """The timer's thread. It releases holds that the server has not used, and ends when none is left."""
         while True:
             time.sleep(QUIET_SECONDS / 10)
             with self._lock:
@@ -299,7 +302,7 @@ class LiveSession:
                 if self._is_closed or now - self._input_at > QUIET_SECONDS:
                     self._release_standby()
                 for key, response in list(self._running.items()):
-                    patience = QUIET_SECONDS / 4 if response.is_in_the_way else QUIET_SECONDS  # for its usage
+                    patience = QUIET_SECONDS / 4 if response.is_waited_for else QUIET_SECONDS  # for its usage
                     if response.is_complete and now - self._event_at > patience:
                         self._running.pop(key).end()
                 if now - self._event_at > _UNANSWERED_SECONDS and not self._running:

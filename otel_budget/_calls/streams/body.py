@@ -1,4 +1,4 @@
-"""The body of a streamed reply as the caller gets it, which a waiting call can read ahead for its owner."""
+"""The body of a streamed reply, as the code that made the call reads it."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ import weakref
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from typing import Any
 
+from otel_budget._calls.streams.dropped import in_background, read_to_end
 from otel_budget._calls.streams.reader import StreamReader
-from otel_budget._calls.streams.unread import in_background, read_to_end
 from otel_budget._errors import ErrorAgent
 from otel_budget._util.background import GreenSafeQueue, after_fork, garbage
 from otel_budget._util.sync import current_worker, running_loop
@@ -21,17 +21,21 @@ _unfinished: set[StreamReader] = set()
 
 
 class StreamBody:
-    """Iterating it gives the items of `source`, through `reader`.
+    """An iterable, sync or async, that passes the items of `source` through `reader` to the caller.
 
-    The call ends exactly once: with the stream, on `close`, on an error, or when this object is dropped. So nothing
-    but the client's response may refer to it.
+    The *owner* is the code that made the call. While it is not reading, a call that waits for this one's hold may have
+    the rest of the stream read ahead into a buffer, which settles this call. The owner then reads from that buffer.
+
+    The call ends exactly once: with the stream, on `close`, on an error, or when this object is dropped. So nothing but
+    the client's response may refer to it.
     """
 
     _reading = False  # the owner is waiting for the next item
     _buffer: Any = None  # a queue of what has been read ahead, once that has begun
-    _position = -1
+    _position = -1  # the reader's, at the last `read_ahead`
     survives_cancel = False  # the source can be read again after a cancelled read, so that does not end the call
-    _reads_rest = _is_being_drained = False  # if its owner drops it
+    _reads_rest = False  # if the owner drops it, we read it to its end, since the host bills for all of it
+    _is_being_drained = False  # that has begun
 
     def __init__(self, reader: StreamReader, source: Any, is_async: bool, release: Callable[[], Any] | None = None):
         """`release` closes the connection. If it is given, neither it nor `source` may refer to the response."""
@@ -142,7 +146,7 @@ class StreamBody:
         return self._reader.withheld() if isinstance(error, Exception) else ()
 
     def close(self) -> bool:
-        """The owner wants no more. Returns False if the connection must stay open, since we read on and close it."""
+        """End the call early. Returns False if we are reading the rest, so that the connection must stay open."""
         reader = self._reader
         if self._reads_rest and not (self._reading or self._buffer or reader.ended):
             self._is_being_drained = self._is_being_drained or bool(self._finalizer())
@@ -154,9 +158,11 @@ class StreamBody:
         return True
 
     def can_end_without(self, worker: int | None) -> bool:
+        """Return whether the stream can be read to its end while this thread or task waits."""
         return not self._is_async or self._loop is not None or self._owner != worker  # trio cannot be read ahead
 
     def read_ahead(self, only_if_idle: bool) -> None:
+        """Start to read the rest into a buffer, unless the owner is reading. See `OpenReply`."""
         position, self._position = self._position, self._reader.position
         if (
             self._buffer is not None
@@ -169,7 +175,10 @@ class StreamBody:
             in_background(self._fill(), self._loop)
 
     def _take_over(self, buffer: Any) -> bool:
-        """The owner sets its flag and then looks at ours, and we do the reverse, so at most one of us goes on."""
+        """Try to become the only reader of the source, and return whether that worked.
+
+        The owner sets `_reading` and then looks at `_buffer`. We do the reverse, so at most one of us goes on.
+        """
         with self._handover:
             if self._buffer is not None:
                 return False
@@ -194,6 +203,7 @@ class StreamBody:
         put(_END)
 
     def _unpack(self, item: Any) -> Any:
+        """Return an item from the buffer, or raise it if it is the error that ended the stream."""
         if item is _END:
             self._buffer.put_nowait(_END)  # for a second iteration
         elif isinstance(item, BaseException):
@@ -202,7 +212,7 @@ class StreamBody:
 
 
 class _WeakBody:
-    """What the call's hold knows of the body, without keeping it alive."""
+    """The `OpenReply` on a call's hold. It refers to the body weakly, so that a dropped body still ends its call."""
 
     def __init__(self, body: StreamBody) -> None:
         self._body = weakref.ref(body)
@@ -223,7 +233,7 @@ def _end(reader: StreamReader) -> None:
 def _read_rest(
     reader: StreamReader, source: Any, release: Callable[[], Any], loop: asyncio.AbstractEventLoop | None
 ) -> bool:
-    """Returns whether the reading has begun."""
+    """Read a dropped stream to its end in the background. Returns False, and ends the call, if that cannot begin."""
 
     async def steps() -> None:
         await read_to_end(reader, source, release, is_async=loop is not None)
@@ -236,12 +246,13 @@ def _read_rest(
 
 
 def end_open_streams() -> None:
+    """End the call of every stream that is still open, since the process is exiting."""
     for reader in list(_unfinished):
         _end(reader)
 
 
 def _disown_streams() -> None:
-    """In a forked child, they are the parent's to settle."""
+    """Forget the open streams in a forked child, since the parent settles their calls."""
     for reader in _unfinished:
         reader.ended = True
     _unfinished.clear()

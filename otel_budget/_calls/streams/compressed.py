@@ -11,7 +11,10 @@ _GZIP = 16 + zlib.MAX_WBITS
 
 
 class GzipReader(StreamReader):
-    """The inner reader may change the stream, so what it passes on is packed as gzip again, with no compression."""
+    """Wraps another reader, for a caller that expects gzip.
+
+    The inner reader works on plain bytes and may change them, so what it passes on is packed as gzip again.
+    """
 
     def __init__(self, inner: StreamReader, is_decoded: bool) -> None:
         """`is_decoded` says that the HTTP client has already unpacked the source."""
@@ -36,7 +39,7 @@ class GzipReader(StreamReader):
 
 
 def reader_of_raw(reader: StreamReader, encoding: str) -> StreamReader:
-    """For a source that the HTTP client does not unpack. In any encoding but gzip it is passed on unread."""
+    """Return the reader for a body that the HTTP client has not unpacked. Encodings other than gzip pass unread."""
     if encoding in ("", "identity"):
         return reader
     return GzipReader(reader, is_decoded=False) if encoding == "gzip" else StreamReader(reader.receiver)

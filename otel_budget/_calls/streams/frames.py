@@ -22,7 +22,10 @@ _CHUNK = re.compile(rb'"bytes" ?: ?"([^"]*)"')
 
 
 class FrameReader(ItemReader):
-    """InvokeModel wraps each of the model's events in a `chunk`, as base64. Converse names each in a header."""
+    """Cuts a stream of bytes into AWS's frames, and finds the model's event in each.
+
+    InvokeModel wraps each event in a `chunk`, as base64. Converse names each in a header.
+    """
 
     def __init__(self, receiver: Receiver) -> None:
         super().__init__(receiver)
@@ -63,7 +66,7 @@ class FrameReader(ItemReader):
         return a2b_base64(chunk[1]) if chunk else None
 
     def item_for(self, event: Json, like: bytes) -> bytes:
-        """Only a chunk can have both content and the end of an answer."""
+        """Build a frame for half of a split event. Only InvokeModel's events are split, so it is always a `chunk`."""
         headers = like[_PRELUDE : _PRELUDE + _LENGTHS.unpack_from(like)[1]]
         payload = b'{"bytes":"%s"}' % b2a_base64(orjson.dumps(event), newline=False)
         lengths = _LENGTHS.pack(_PRELUDE + len(headers) + len(payload) + _CHECKSUM, len(headers))

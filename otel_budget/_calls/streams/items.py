@@ -16,7 +16,10 @@ _SAMPLES = 512  # skipped events kept to estimate the output, should the usage n
 
 
 class ItemReader(EventReader):
-    """Items pass unchanged, except for the end of an answer that a limit refuses. By default each is a dict."""
+    """Reads a stream that has one event in each item. By default an item is a dict.
+
+    Items pass unchanged, except that the closing ones are withheld from an answer that a limit refuses.
+    """
 
     def __init__(self, receiver: Receiver) -> None:
         super().__init__(receiver)
@@ -25,10 +28,11 @@ class ItemReader(EventReader):
         self.answer.estimate_output = self._output_seen
 
     def event_in(self, item: Any) -> Any:
-        """The item's event: parsed, or as bytes of JSON, which are parsed only if they matter."""
+        """Return the item's event, either parsed or as bytes of JSON, which are parsed only if they matter."""
         return item
 
     def item_for(self, event: Json, like: Any) -> Any:
+        """Return an item of the same kind as `like` that carries this event."""
         return event
 
     def feed(self, item: Any) -> Iterable[Any]:
@@ -47,20 +51,20 @@ class ItemReader(EventReader):
         except Exception as fault:
             passed = [item]
             report_fault("reading a stream", fault)
-        return self._conclude(passed) if reply.done or reply.error else passed
+        return self._end_and_release(passed) if reply.done or reply.error else passed
 
     def drain(self) -> Iterable[Any]:
-        return self._conclude([])
+        return self._end_and_release([])
 
     def _read(self, item: Any, event: Json) -> list[Any]:
-        kind = self._take_in(event)
+        kind = self._read_into_reply(event)
         if kind is Event.CONTENT or not (self._withheld or self._is_unacceptable()):
             return [item]
         split = self.answer.api.split_closing(event)
         self._withheld.append(item if split is None else self.item_for(split[1], item))
         return [] if split is None else [self.item_for(split[0], item)]
 
-    def _conclude(self, passed: list[Any]) -> Iterator[Any]:
+    def _end_and_release(self, passed: list[Any]) -> Iterator[Any]:
         self.end()
         withheld, self._withheld = self._withheld, []
         yield from passed

@@ -8,31 +8,32 @@ from otel_budget._calls.answer import Receiver
 from otel_budget._calls.streams.items import ItemReader
 
 
-class Lines:
+class LineSplitter:
     """Cuts chunks of bytes into whole lines, each with its ending."""
 
     def __init__(self) -> None:
-        self._unended: list[bytes] = []
+        self._partial_line: list[bytes] = []
 
     def split(self, chunk: bytes) -> Iterator[bytes]:
         start = 0
         while end := chunk.find(b"\n", start) + 1:
             yield self.rest() + chunk[start:end]
             start = end
-        self._unended.append(chunk[start:])
+        self._partial_line.append(chunk[start:])
 
     def rest(self) -> bytes:
-        line = b"".join(self._unended)
-        self._unended.clear()
+        """Return and forget the line that has begun and not ended."""
+        line = b"".join(self._partial_line)
+        self._partial_line.clear()
         return line
 
 
 class LineReader(ItemReader):
-    """For Ollama and for Cohere's first API."""
+    """Reads the streams of Ollama and of Cohere's first API, which have one event on each line."""
 
     def __init__(self, receiver: Receiver) -> None:
         super().__init__(receiver)
-        self._lines = Lines()
+        self._lines = LineSplitter()
 
     def feed(self, item: bytes) -> Iterator[bytes]:
         for line in self._lines.split(item):

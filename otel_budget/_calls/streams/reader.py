@@ -15,9 +15,9 @@ _SAMPLED_CHUNKS = 256
 
 
 class StreamReader:
-    """Is shown a stream's items by a `StreamBody`, and says what the caller gets. By itself it reads nothing of them.
+    """Reads the items that a `StreamBody` gives it, and returns what the caller gets for each.
 
-    A subclass knows how one kind of stream is framed, and reads the items in `feed`.
+    This base class passes them on unread. A subclass knows how one kind of stream is framed, and overrides `feed`.
     """
 
     position = 0  # how far it has read, in bytes or items
@@ -35,33 +35,35 @@ class StreamReader:
         return (item,)
 
     def drain(self) -> Iterable[Any]:
-        """The stream has ended. Read and return whatever was kept back."""
+        """Read what is left once the stream has ended, and return the last pieces for the caller."""
         return ()
 
     def withheld(self) -> Iterable[Any]:
-        """The stream has failed. Return what the caller would have had by now, were it not for us."""
+        """Return the pieces that were being withheld, which the caller gets after all when the stream fails."""
         return ()
 
     def end(self, error: BaseException | None = None) -> None:
+        """End the call, once."""
         if not self.ended:
             self.receiver.finish(error)
             self.ended = True
 
     def raise_stop(self) -> None:
+        """Raise the limit's error, once, if a limit has refused the answer."""
         stop, self.answer.stop = self.answer.stop, None
         if stop is not None:
             stop.response = self.answer.document
             raise stop
 
     def finish(self) -> Iterator[Any]:
-        """The last pieces for the caller, after which the call has ended."""
+        """Yield the last pieces for the caller, end the call, and raise if a limit has refused the answer."""
         yield from self.drain()
         self.end()
         self.raise_stop()
 
 
 class EventReader(StreamReader):
-    """For a stream of a model's events. Most are passed on unparsed, and the closing ones can be kept back."""
+    """The base of readers for a stream of a model's events. Most pass unparsed, and the last can be withheld."""
 
     def __init__(self, receiver: Receiver) -> None:
         super().__init__(receiver)
@@ -69,7 +71,7 @@ class EventReader(StreamReader):
         self._parses_all = True  # until the first output, and again near the end
         self._withheld: list[Any] = []
 
-    def _take_in(self, event: Json) -> Event:
+    def _read_into_reply(self, event: Json) -> Event:
         answer, reply = self.answer, self.answer.reply
         kind = answer.api.read_event(event, reply)
         if answer.first_output_at is None and reply.parts:
@@ -78,5 +80,5 @@ class EventReader(StreamReader):
         return kind
 
     def _is_unacceptable(self) -> bool:
-        judge = self.answer.is_unacceptable
-        return judge is not None and judge(self.answer.reply)
+        is_unacceptable = self.answer.is_unacceptable
+        return is_unacceptable is not None and is_unacceptable(self.answer.reply)

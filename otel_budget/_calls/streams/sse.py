@@ -19,7 +19,10 @@ _SAMPLE_BYTES = 128 * 1024
 
 
 class ServerSentEventReader(EventReader):
-    """Bytes pass unchanged, except for a usage event that only we asked for, and the end of a refused answer."""
+    """Reads server-sent events from chunks of bytes that may begin and end anywhere.
+
+    The bytes pass unchanged, except for a usage event that only we asked for, and the end of a refused answer.
+    """
 
     def __init__(self, receiver: Receiver) -> None:
         super().__init__(receiver)
@@ -97,14 +100,14 @@ class ServerSentEventReader(EventReader):
         return b"".join(passed)
 
     def _read_event(self, raw: bytes) -> bytes:
-        """Returns what the caller gets of it."""
+        """Read one whole event, and return the bytes that the caller gets in its place."""
         reply = self.answer.reply
         event = _parse(data := _data(raw))
         if event is None or reply.done:
             reply.done = reply.done or data.startswith(b"[DONE]")
             return self._withhold(raw) if self._withheld else raw
         self._has_events = True
-        kind = self._take_in(event)
+        kind = self._read_into_reply(event)
         refused = kind is not Event.CONTENT and self._is_unacceptable()
         if kind is Event.USAGE and self._hides_usage:
             return b"" if refused else self._release()
@@ -119,7 +122,7 @@ class ServerSentEventReader(EventReader):
         return content + self._withhold(closing)
 
     def _awaits_usage(self) -> bool:
-        """Callers stop reading at the closing event, so it waits for the usage that follows at once."""
+        """Whether to withhold the closing event until the usage has come, since callers stop reading at it."""
         reply, choices = self.answer.reply, self.answer.choices
         return self._hides_usage and not reply.final and len(reply.finish_reasons) >= choices
 
@@ -135,6 +138,7 @@ class ServerSentEventReader(EventReader):
         return b""
 
     def _output_seen(self) -> int:
+        """Estimate the output tokens so far, by scaling up those in the sampled chunks."""
         sample, reply = b"".join(self.sample)[: 2 * _SAMPLE_BYTES], Reply()
         for raw in _ENDING.split(sample):
             if (event := _parse(_data(raw))) is not None:

@@ -26,21 +26,26 @@ PROXY = "_OTEL_BUDGET_PROXY"  # its origin, then a line for each variable that p
 HARMLESS, RELAYED, UNCOUNTED = "harmless", "relayed", "uncounted"
 FOLDER = os.path.dirname(os.path.abspath(__file__))
 
-carried: "dict[str, str]" = {}  # these two variables, as this process's children must get them
+carried: "dict[str, str]" = {}  # GUARDS and TRIGGERS, as this process's children must get them
 
 
 def start() -> None:
+    """Watch this process's imports, if it was started under a guard. `sitecustomize` calls this."""
     if os.environ.get(GUARDS):
         carried.update({name: os.environ.get(name, "") for name in (GUARDS, TRIGGERS)})
         if os.environ.get(PROXY) and _has_otel_budget():
             _bypass_proxy()
         if "subprocess" in sys.modules:
             carry_into_children()
-        sys.meta_path.insert(0, _Watcher(dict(trigger.partition("=")[::2] for trigger in carried[TRIGGERS].split())))
+        sys.meta_path.insert(
+            0, _ImportWatcher(dict(trigger.partition("=")[::2] for trigger in carried[TRIGGERS].split()))
+        )
 
 
 def _has_otel_budget() -> bool:
-    finders = [finder for finder in sys.meta_path if hasattr(finder, "find_spec") and not isinstance(finder, _Watcher)]
+    finders = [
+        finder for finder in sys.meta_path if hasattr(finder, "find_spec") and not isinstance(finder, _ImportWatcher)
+    ]
     return any(finder.find_spec("otel_budget", None) for finder in finders)
 
 
@@ -56,7 +61,7 @@ def _pointed_variables(environment: "Mapping[str, str]") -> "list[list[str]]":
 
 
 def _bypass_proxy() -> None:
-    """The hooks count this process's calls, so it sees the user's own base URLs. Its children still get the proxy's."""
+    """Give this process the user's own base URLs, since the hooks count its calls. Its children get the proxy's."""
     for name, proxied, earlier in _pointed_variables(os.environ):
         if earlier and hasattr(sys, "argv"):  # a shell may have copied the variable there, or into another
             sys.argv[:] = [word.replace(proxied, earlier) for word in sys.argv]
@@ -88,7 +93,7 @@ def path_with_boot(environment: "Mapping[str, str]") -> str:
 
 
 def carry_into_children() -> None:
-    """A child that is given its own environment, or its own PYTHONPATH, would otherwise leave the guards behind."""
+    """Patch `Popen`, so that a child with its own environment or PYTHONPATH stays under the guards."""
     import functools
     import subprocess
 
@@ -111,7 +116,10 @@ def carry_into_children() -> None:
 
 
 def tell_if_isolated(command: "Any", environment: "Mapping[str, str]", options: "Mapping[str, Any]") -> None:
-    """Takes Popen's arguments. Such a child is not refused, since pip and venv start them for work of their own."""
+    """Warn if `Popen` is about to start a Python that cannot load the guard.
+
+    Such a child is not refused, since pip and venv start them for work of their own.
+    """
     try:
         words = [os.fsdecode(word) for word in (command if isinstance(command, (list, tuple)) else [command])]
         folder = os.fsdecode(options.get("cwd") or "")
@@ -125,7 +133,7 @@ def tell_if_isolated(command: "Any", environment: "Mapping[str, str]", options: 
         return
 
 
-class _Watcher:
+class _ImportWatcher:
     """An import finder that finds nothing itself, and acts when a module that it waits for is loaded."""
 
     def __init__(self, kinds: "dict[str, str]") -> None:
@@ -146,7 +154,7 @@ class _Watcher:
         finally:
             self.finding.discard(name)
         if spec is not None and hasattr(spec.loader, "exec_module"):
-            spec.loader = _Loader(spec.loader, self)
+            spec.loader = _WatchingLoader(spec.loader, self)
         found: ModuleSpec | None = spec
         return found
 
@@ -185,15 +193,17 @@ class _Watcher:
         self.names = {"subprocess"}
 
 
-class _Loader:
-    def __init__(self, loader: "Any", watcher: _Watcher) -> None:
+class _WatchingLoader:
+    """Wraps the loader of a module that `_ImportWatcher` waits for, and joins the guards as that module loads."""
+
+    def __init__(self, loader: "Any", watcher: _ImportWatcher) -> None:
         self._loader, self._watcher = loader, watcher
 
     def __getattr__(self, name: str) -> "Any":
         return getattr(self._loader, name)
 
     def create_module(self, spec: "ModuleSpec") -> object:
-        """Joining hooks whatever is in `sys.modules`, so it must come before any SDK is there by half."""
+        """Join the guards first. That hooks all of `sys.modules`, so no SDK may be there half imported."""
         if spec.name not in ("subprocess", "otel_budget"):
             self._watcher.join(spec.name)
         return self._loader.create_module(spec)
@@ -217,13 +227,13 @@ class _Loader:
 
 
 def _note(kind: str, text: str, guards: str) -> bool:
-    """Whether it was news to any of them."""
+    """Write a note for each of these guards, and return whether any of them lacked one of this kind."""
     news = [write_note(line.partition("\t")[0], kind, text) for line in guards.splitlines()]
     return any(news)
 
 
 def write_note(stem: str, kind: str, text: str) -> bool:
-    """Of each kind, a guard keeps the first that any of its processes writes."""
+    """Write a guard's note, and return whether it is the first of its kind. Later ones are dropped."""
     try:
         with open(f"{stem}.{kind}", "xb") as note:
             note.write(text.encode("utf-8", "backslashreplace"))

@@ -18,12 +18,12 @@ _MOST_WORDS, _LONGEST_WORD = 64, 4096  # the rest is data
 
 
 def own_flag(command: "Sequence[str]") -> "str | None":
-    """The flag of a command that is such a Python itself."""
+    """Return the flag, if the command itself starts a Python with -I, -E or -S."""
     return _flag(_interpreted(command, None, "") or command)
 
 
 def any_flag(command: "Sequence[str]", path: "str | None", folder: str = "") -> "str | None":
-    """Also behind `timeout`, `uv run` or `sh -c`. That is a guess, since the words may be another program's data."""
+    """Like `own_flag`, but also behind `timeout`, `uv run` or `sh -c`. That is a guess, as the words may be data."""
     words = _interpreted(command, path, folder)
     if os.path.basename(command[0]) in _SHELLS + _LAUNCHERS or _is_python(command[0]):
         start = [word[:_LONGEST_WORD] for word in command[:_MOST_WORDS]]

@@ -18,6 +18,7 @@ MANAGED_FOLDER = Path(_MANAGED_FOLDERS.get(sys.platform, "/etc/claude-code"))
 
 
 def point(launch: Launch) -> None:
+    """Change the launch so that Claude Code calls the proxy, or raise `CannotRelay`."""
     given, managed = _given_settings(launch), _managed_variables()
     in_settings = _variables_in_files(launch) | _variables(given) | managed
     variables = {**launch.environment, **in_settings}
@@ -36,7 +37,7 @@ def point(launch: Launch) -> None:
 
 
 def _override(launch: Launch, given: dict[str, Any], variables: dict[str, str]) -> None:
-    """Claude Code reads only one `--settings`, so ours carries the user's too."""
+    """Pass our variables in a `--settings` file. Claude Code reads only one, so it carries the user's settings too."""
     is_file = bool(given) and not launch.values_of("--settings")[-1].lstrip().startswith("{")
     if is_file and ("permissions" in given or "sandbox" in given):  # their paths are relative to that file
         raise CannotRelay(
@@ -89,7 +90,7 @@ def _variables_in_files(launch: Launch) -> dict[str, str]:
 
 
 def _is_trusted(launch: Launch, state: dict[str, Any]) -> bool:
-    """Claude Code asks only in an interactive session."""
+    """Whether Claude Code trusts this folder's settings. It asks the user only in an interactive session."""
     if not {"-p", "--print", "--input-format"}.isdisjoint(launch.arguments):
         return True
     folders = launch.cwd, *launch.cwd.parents

@@ -30,6 +30,7 @@ _LIKE_BUILT_IN = {
 
 
 def point(launch: Launch) -> None:
+    """Change the launch so that Codex calls the proxy, or raise `CannotRelay`."""
     if launch.arguments and launch.arguments[0] in _WITHOUT_CALLS:
         return
     layers = _settings(launch)
@@ -63,7 +64,7 @@ def point(launch: Launch) -> None:
 
 
 def _settings(launch: Launch) -> list[dict[str, Any]]:
-    """From the weakest to the strongest. A project's own file is not allowed to choose the provider."""
+    """Return Codex's layers of settings, weakest first. A project's file cannot choose the provider, so is left out."""
     home = Path(launch.environment.get("CODEX_HOME") or launch.home / ".codex")
     files = [Path("/etc/codex/config.toml")]
     if "--ignore-user-config" not in launch.arguments:
@@ -77,7 +78,7 @@ def _settings(launch: Launch) -> list[dict[str, Any]]:
 
 
 def _as_settings(override: str) -> dict[str, Any]:
-    """Codex takes a value that is not TOML as text."""
+    """Parse a `-c key=value` option. Codex takes a value that is not TOML as text."""
     path, _, text = override.partition("=")
     value: Any
     try:
@@ -90,7 +91,7 @@ def _as_settings(override: str) -> dict[str, Any]:
 
 
 def _url_for_login(launch: Launch) -> str:
-    """The login may be in the system's keyring, so Codex is asked."""
+    """Return the upstream for the way that Codex is logged in. Codex is asked, since the login may be in a keyring."""
     has_key = launch.environment.get("CODEX_API_KEY") and not {"exec", "e", "review"}.isdisjoint(launch.arguments)
     status = "API key" if has_key else launch.ask("login", "status")
     if "API key" in status:

@@ -15,6 +15,7 @@ _LOGIN_VARIABLES = {"GOOGLE_GENAI_USE_GCA": "oauth-personal", "GOOGLE_GENAI_USE_
 
 
 def point(launch: Launch) -> None:
+    """Raise `CannotRelay` unless Gemini CLI signs in with an API key, and so obeys the usual variable."""
     variables = {**launch.dotenv(), **launch.environment}
     usual = Path(_SYSTEM_FOLDERS.get(sys.platform, "/etc/gemini-cli"), "settings.json")
     system = Path(launch.environment.get("GEMINI_CLI_SYSTEM_SETTINGS_PATH") or usual)

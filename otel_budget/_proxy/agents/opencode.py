@@ -27,6 +27,7 @@ _DOCUMENT = re.compile(r"^\{$.*?^\}$", re.MULTILINE | re.DOTALL)
 
 
 def point(launch: Launch) -> None:
+    """Change the launch so that each of opencode's providers calls the proxy, or raise `CannotRelay`."""
     if launch.arguments and launch.arguments[0] in _WITHOUT_CALLS:
         return
     if "attach" in launch.arguments[:1] or launch.values_of("--attach"):
@@ -72,7 +73,7 @@ def _url_of(launch: Launch, api: dict[str, str]) -> str:
 
 
 def _shown(launch: Launch, *arguments: str) -> list[Any]:
-    """opencode merges many files with a catalog, so it is asked for the result."""
+    """Return the JSON documents that an opencode subcommand prints. Only opencode knows how its many files merge."""
     try:
         if documents := [json.loads(text) for text in _DOCUMENT.findall(launch.ask(*arguments))]:
             return documents

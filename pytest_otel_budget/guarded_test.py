@@ -1,4 +1,4 @@
-"""One test under a guard of its own, which sees its threads and child processes too."""
+"""Puts one test under a guard of its own, which covers its threads and child processes too."""
 
 from __future__ import annotations
 
@@ -18,8 +18,11 @@ from .baseline import Used
 from .markers import our_markers
 
 
-class Watch(ExitStack):
-    """A test that asks for no session gets none, since a run around it changes the spans and budgets inside."""
+class GuardedTest(ExitStack):
+    """One test's guard, with the limits of its `budget` marker, and its session.
+
+    A test that asks for no session gets none, since a run around it would change the spans and budgets inside.
+    """
 
     reported = False  # the test has failed, so its teardown need not say why again
 
@@ -31,14 +34,14 @@ class Watch(ExitStack):
             self._block = session(item.nodeid, **options)
         except (TypeError, ValueError) as error:
             raise pytest.fail.Exception(f"@pytest.mark.budget: {error}", pytrace=False) from None
-        rehearsal = str(options.get("on_limit")).lower() == "warn"
-        self.guard = Guard(folder, "@pytest.mark.budget", {} if rehearsal else options)
+        is_dry_run = str(options.get("on_limit")).lower() == "warn"
+        self.guard = Guard(folder, "@pytest.mark.budget", {} if is_dry_run else options)
         self.enter_context(self.guard.in_force())
 
     def session(self) -> Session:
         if self._ambient is None:
             self._ambient = AmbientSession(self._block)
-            self.guard.twin = self._ambient.budget
+            self.guard.session_budget = self._ambient.budget
             self.callback(self._ambient.close)
         return self._ambient.session
 

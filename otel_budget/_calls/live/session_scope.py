@@ -1,4 +1,4 @@
-"""Which runs a live session counts against."""
+"""Decides which runs a live session counts against."""
 
 from __future__ import annotations
 
@@ -9,18 +9,19 @@ from opentelemetry.trace import Span
 from otel_budget._calls.scope import Scope, here, surroundings
 
 
-class Opening:
-    """Where a session was opened. It keeps that run, and a run around whoever sends a message binds as well.
+class SessionScope:
+    """Remembers the runs that a session was opened in. A run around the code that sends a message binds as well.
 
-    A connection with no conversation may be pooled, so it keeps a run only while that is open.
+    A connection with no conversation may be pooled, so it counts against the run that opened it only while that is
+    open.
     """
 
     def __init__(self, has_conversation: bool) -> None:
         self._scope, self._parent = here()
         self._runs, self._has_conversation = surroundings()[0], has_conversation
 
-    def place_of_sender(self) -> tuple[Scope, Span]:
-        """The scope and the parent span for a response that the running code causes."""
+    def for_sender(self) -> tuple[Scope, Span]:
+        """Return the scope and the parent span for a response to a message that the running code sends."""
         own, runs = self._scope, surroundings()[0]
         if not self._has_conversation and (self._runs is None or self._runs.ended):
             return here()

@@ -16,7 +16,7 @@ _tasks: set[asyncio.Task[None]] = set()
 
 
 def in_background(steps: Coroutine[Any, Any, None], loop: asyncio.AbstractEventLoop | None) -> bool:
-    """Run it on that event loop, or else in a thread. Returns False if the loop or the process is ending."""
+    """Run a coroutine on that event loop, or else in a thread. Returns False if the loop or the process is ending."""
 
     def start_task() -> None:
         _tasks.add(task := asyncio.create_task(steps))
@@ -34,7 +34,7 @@ def in_background(steps: Coroutine[Any, Any, None], loop: asyncio.AbstractEventL
 
 
 async def read_to_end(reader: StreamReader, source: Any, release: Callable[[], Any], is_async: bool) -> None:
-    """If that fails, the call ends with no usage and is charged its hold."""
+    """Give the reader the rest of the stream. If that fails, the call has no usage and is charged its hold."""
     try:
         while (item := await anext(source, None) if is_async else next(source, None)) is not None:
             deque(reader.feed(item), maxlen=0)
