@@ -19,7 +19,7 @@ from collections import defaultdict
 import openai
 
 from benchmarks import rig
-from benchmarks.tracers import PEERS, TRACERS
+from benchmarks.tracers import PEERS, turn_on
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 HISTORY = [
@@ -31,14 +31,14 @@ START_UP = """
 import gc, time, openai
 import httpx  # the official tracer imports it only if it is installed, as it is here for other peers
 from benchmarks import rig
-from benchmarks.tracers import TRACERS
+from benchmarks.tracers import turn_on
 pipeline = rig.Pipeline()
 client = openai.OpenAI(api_key="dummy", http_client=rig.http_client(rig.chat_reply()))
 call = lambda: client.chat.completions.create(model="gpt-4o", messages=[{{"role": "user", "content": "Hi"}}])
 call()
 gc.collect()  # else a full collection of what is loaded already may fall inside the timing
 began = time.process_time()
-TRACERS[{name!r}](pipeline.providers)
+turn_on({name!r}, pipeline.providers)
 call()
 print((time.process_time() - began) * 1000)
 """
@@ -77,7 +77,7 @@ def serve(name, stubbed, pipe):
     pipeline, work = rig.Pipeline(), cases()
     for calls, _ in work.values():
         calls(1)  # imports what the SDK loads late
-    switch = rig.Switch(["openai"], lambda: TRACERS[name](pipeline.providers))
+    switch = rig.Switch(["openai"], lambda: turn_on(name, pipeline.providers))
     for on in (False, True):
         switch.set(on)
         for case, (calls, _) in work.items():
@@ -126,18 +126,23 @@ def start_up(names, rounds):
     return {name: min(found[name] for found in times) for name in names}
 
 
+def _figure(in_all, in_the_call):
+    return f"{in_the_call:,.0f}" + (f" + {later:,.0f}" if (later := in_all - in_the_call) >= 3 else "")
+
+
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=30)
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
+    parser.add_argument("--against", metavar="CHECKOUT", help="also time the otel-budget in this directory")
     options = parser.parse_args(arguments)
-    names = ["otel-budget", *options.peers, "floor"]
+    names = ["otel-budget", *options.peers, *[options.against] * bool(options.against), "floor"]
     rows = []
     for stubbed in (False, True):
         added = added_cpu(names, stubbed, options.rounds)
         for case, ours in added["otel-budget"].items():
             shares = [ours[part] / min(added[peer][case][part] for peer in options.peers) for part in (0, 1)]
-            figures = [f"{added[name][case][0]:,.0f}" for name in names]
+            figures = [_figure(*added[name][case]) for name in names]
             rows.append(
                 [f"{case}{', SDK stubbed' * stubbed} (µs)", *figures, f"**{shares[0]:.2f}**", f"{shares[1]:.2f}"]
             )

@@ -1,6 +1,7 @@
 """Each tracer under comparison, with content capture off. Each function turns one on."""
 
 import os
+import sys
 import time
 
 os.environ.update(
@@ -74,3 +75,10 @@ def floor(providers):
 
 PEERS = {"official": official, "OpenLLMetry": openllmetry, "OpenInference": openinference}
 TRACERS = {"otel-budget": otel_budget, **PEERS, "floor": floor}
+
+
+def turn_on(name, providers):
+    """`name` is one of `TRACERS`, or a directory that has another version of otel-budget."""
+    if name not in TRACERS:
+        sys.path.insert(0, name)
+    TRACERS.get(name, otel_budget)(providers)

@@ -38,7 +38,6 @@ from otel_budget._telemetry.durations import record_duration
 from otel_budget._usage import Remaining, Usage
 from otel_budget._util.background import after_fork, garbage
 from otel_budget._util.faults import guard, report_fault
-from otel_budget._util.money import to_usd
 
 ContextTokens = tuple[Token[Link | None], Any]
 
@@ -124,8 +123,7 @@ class Run:
     def by_model(self) -> dict[str, Usage]:
         """`usage`, by the model that was requested."""
         with LOCK:
-            totals = {model: tuple(sums) for model, sums in (self._budget.by_model or {}).items()}
-        return {model: Usage(sent, got, to_usd(cost), turns) for model, (sent, got, cost, turns) in totals.items()}
+            return {model: totals.usage() for model, totals in (self._budget.by_model or {}).items()}
 
     @property
     def remaining(self) -> Remaining:

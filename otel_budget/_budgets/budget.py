@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections import deque
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any
 
@@ -14,24 +14,40 @@ from otel_budget._budgets.wait_queue import WaitQueue
 from otel_budget._config.limits import Limits
 from otel_budget._errors import ErrorAgent
 from otel_budget._usage import Remaining, Usage
+from otel_budget._util.background import fork_safe_lock
 from otel_budget._util.money import to_usd
 from otel_budget._util.sync import current_worker
 
 NOTHING_HELD = 0, 0
 
 _ids = itertools.count()
+_opening_queue = fork_safe_lock()
+
+
+@dataclass(slots=True)
+class Totals:
+    """What one model has used in a run."""
+
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cost: int = 0
+    turns: int = 0
+
+    def usage(self) -> Usage:
+        return Usage(self.input_tokens, self.output_tokens, to_usd(self.cost), self.turns)
 
 
 class Budget:
-    """The limits and running totals of one run, trace, process or quota account. Only `ledger` changes one."""
+    """The limits and running totals of one run, trace, process or quota account.
+
+    Only `ledger` changes its totals, holds and limits.
+    """
 
     # Most budgets never need these, and there is one budget for every trace.
     quota_key: str | None = None
     resets_at: datetime | None = None
-    by_model: dict[str, list[int]] | None = None  # input, output, cost and turns
     answers: dict[str, deque[int]] | None = None  # the latest output lengths of each model
     repeats: dict[bytes, int] | None = None
-    looping_tool: str | None = None
     stopped: ErrorAgent | None = None
     would_stop: ErrorAgent | None = None
     announced = 0.0  # the highest threshold that has been announced
@@ -41,23 +57,25 @@ class Budget:
     wrapped_up = False  # a turn was sent with tools off, since it had to be the last
     raised = False  # an error has told the program about `stopped`
     span: Any = None  # an open run's, for events
-    unpriced_calls = 0
     last_worker: int | None = None  # the thread or task that opened the budget, or made the latest call on it alone
-    queue: WaitQueue | None = None  # of the calls that wait for room, once any has
 
     def __init__(self, kind: str, name: str | None, limits: Limits, untraced: bool = False) -> None:
         """`untraced` marks the one budget of all the calls outside any trace or request."""
         self.kind, self.name, self.limits, self.untraced = kind, name, limits, untraced
-        self.cost = self.input_tokens = self.output_tokens = self.turns = 0
+        self.cost = self.input_tokens = self.output_tokens = self.turns = self.unpriced_calls = 0
         self.held_cost = self.held_tokens = 0
         self.holds: set[Hold] = set()
         self.id = next(_ids)
+        self.queue: WaitQueue | None = None  # of the calls that wait for room, once any has
+        self.looping_tool: str | None = None
+        self.by_model: dict[str, Totals] | None = None
         if kind == "run":
             self.last_worker, self.by_model = current_worker(), {}
 
     def open_queue(self) -> WaitQueue:
-        queue: WaitQueue = self.queue or vars(self).setdefault("queue", WaitQueue())
-        return queue
+        with _opening_queue:
+            self.queue = self.queue or WaitQueue()
+            return self.queue
 
     @property
     def tokens(self) -> int:

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from otel_budget._budgets.budget import Budget
+from otel_budget._budgets.budget import Budget, Totals
 from otel_budget._budgets.decision import Send, Verdict, decide
 from otel_budget._budgets.hold import Demand, Hold
 from otel_budget._budgets.wait_queue import Waiter
@@ -69,19 +69,31 @@ def settle(
 
     `answer` is the requested model and the length of its answer, when that says something about the next one.
     """
+    cost = input_tokens = output_tokens = unpriced = 0
+    for charge in charges:
+        cost += charge.cost
+        input_tokens += charge.tokens.input
+        output_tokens += charge.tokens.output
+        unpriced += charge.unpriced
     with LOCK:
         hold = entry.hold
         if hold is None or not hold.open:
             return False
         for budget in entry.budgets:
+            budget.cost += cost
+            budget.input_tokens += input_tokens
+            budget.output_tokens += output_tokens
+            budget.unpriced_calls += unpriced
             if not sent:
                 budget.turns -= hold.turns
-            _add(budget, charges, hold.turns)
+            if budget.by_model is not None:
+                _add_by_model(budget.by_model, charges, hold.turns)
             if answer is not None and budget.limits.reserves:
                 note_answer(budget, *answer)
         _release(entry, hold)
     for budget in entry.budgets:
-        budget.wake()
+        if budget.queue is not None:
+            budget.queue.wake()
     return True
 
 
@@ -174,22 +186,15 @@ def _release(entry: Entry, hold: Hold) -> None:
     _open_entries.discard(entry)
 
 
-def _add(budget: Budget, charges: Sequence[LineItem], turns: int) -> None:
+def _add_by_model(by_model: dict[str, Totals], charges: Sequence[LineItem], turns: int) -> None:
     for charge in charges:
-        tokens = charge.tokens
-        budget.cost += charge.cost
-        budget.input_tokens += tokens.input
-        budget.output_tokens += tokens.output
-        if charge.unpriced:
-            budget.unpriced_calls += 1
-        if budget.by_model is not None:
-            known = charge.model in budget.by_model or len(budget.by_model) < _MOST_MODELS
-            totals = budget.by_model.setdefault(charge.model if known else "other", [0, 0, 0, 0])
-            totals[0] += tokens.input
-            totals[1] += tokens.output
-            totals[2] += charge.cost
-            totals[3] += turns
-            turns = 0
+        model = charge.model if charge.model in by_model or len(by_model) < _MOST_MODELS else "other"
+        totals = by_model.get(model) or by_model.setdefault(model, Totals())
+        totals.input_tokens += charge.tokens.input
+        totals.output_tokens += charge.tokens.output
+        totals.cost += charge.cost
+        totals.turns += turns
+        turns = 0
 
 
 def _forget_parent_holds() -> None:

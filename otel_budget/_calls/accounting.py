@@ -21,7 +21,7 @@ from otel_budget._errors import ErrorAgent
 from otel_budget._telemetry import names
 from otel_budget._telemetry.metrics import Labels, Metrics
 from otel_budget._usage import LineItem, Tokens
-from otel_budget._util.faults import guard, log
+from otel_budget._util.faults import guard, log, report_fault
 
 
 def reservations_for(scope: Scope) -> list[QuotaReservation]:
@@ -35,7 +35,7 @@ def with_quotas(budgets: Sequence[Budget], reservations: Sequence[QuotaReservati
 
 
 def has_cost_limit(budgets: Sequence[Budget], reservations: Sequence[QuotaReservation]) -> Budget | None:
-    for budget in with_quotas(budgets, reservations):
+    for budget in with_quotas(budgets, reservations) if reservations else budgets:
         if budget.limits.max_cost is not None and not budget.limits.dry_run:
             return budget
     return None
@@ -64,15 +64,19 @@ def settle(
     if charges and state.settings.on_charge is not None and entry.is_published:
         at = reservations[0].accounts[0].called_at if reservations and reservations[0].accounts else time.time()
         charge_records.publish(charges, at, scope.attributes, entry.job)
-    if charges and (metrics := state.providers.metrics()) is not None:
-        metrics.count_charges(charges, provider, run_labels(metrics, scope) if scope.name or scope.attributes else ())
     for observer in state.observers:
         observer.charged(charges)
     for listener in scope.listeners:
         listener(charges, tools, hold.turns)
     for budget in entry.budgets:
-        if budget.at_threshold():
+        if budget.limits.binds and budget.at_threshold():
             thresholds.announce(budget, span)
+    try:  # not `with guard`, here and in `CallSpan`, since every call comes this way and `try` costs nothing
+        if charges and (metrics := state.providers.metrics()) is not None:
+            labels = run_labels(metrics, scope) if scope.name or scope.attributes else ()
+            metrics.count_charges(charges, provider, labels)
+    except Exception as fault:
+        report_fault("counting a charge", fault)
 
 
 def settle_after_fault(
@@ -138,9 +142,9 @@ def note_stop(
     error.run, first = scope.run_of(budget), False
     for stopped in scope.budgets[scope.budgets.index(budget) :] if inside else scope.budgets:
         first |= ledger.mark_stopped(stopped, error, dry_run=dry_run, raised=raised)
+    for observer in () if dry_run else state.observers:
+        observer.stopped(budget, error)
     with guard("recording a refusal"):
-        for observer in () if dry_run else state.observers:
-            observer.stopped(budget, error)
         if dry_run and first:
             log.warning("Dry run, so the call goes on. %s", error)
         labels: Labels = (names.STOPPED_BY, error.reason), (names.BUDGET, error.budget or "run")

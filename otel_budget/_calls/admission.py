@@ -39,12 +39,9 @@ class Admission(Plan, ledger.Entry):
 
     demand: Demand
     cost_limit: Budget | None = None
-    reservations: Sequence[QuotaReservation] = ()
-    prediction: Prediction | None = None  # of a dry run
     waited = 0.0
 
     may_wait = True
-    turn: Turn | None = None  # with `final_answer`
     _without_tools: Json = NOTHING
     _approval: Approval | None = None
     _waiting: Waiting | None = None
@@ -53,6 +50,9 @@ class Admission(Plan, ledger.Entry):
     def __init__(self, sizing: Sizing, scope: Scope, parent: Span, is_async: bool, can_edit: Callable[[], bool]):
         self.budgets = (*scope.budgets, state.process)
         self.sizing, self.scope, self._parent, self._is_async, self.can_edit = sizing, scope, parent, is_async, can_edit
+        self.reservations: Sequence[QuotaReservation] = ()
+        self.prediction: Prediction | None = None  # of a dry run
+        self.turn: Turn | None = None  # with `final_answer`
 
     async def admit(self, turns: int) -> None:
         """Sets `hold`, or raises with nothing held."""
@@ -104,7 +104,7 @@ class Admission(Plan, ledger.Entry):
 
     def limited(self) -> Sequence[Budget]:
         """The budgets and quotas that can stop this call."""
-        return accounting.with_quotas(self._enforced, self.reservations)
+        return accounting.with_quotas(self._enforced, self.reservations) if self.reservations else self._enforced
 
     def end_probe(self) -> None:
         profile = self.sizing.profile

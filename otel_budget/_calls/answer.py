@@ -11,7 +11,7 @@ from otel_budget._budgets.hold import OpenReply
 from otel_budget._errors import ErrorAgent
 from otel_budget._formats.api import Api, Reply
 from otel_budget._formats.fields import as_objects, parse_json
-from otel_budget._util.faults import guard
+from otel_budget._util.faults import report_fault
 
 
 class Answer(Struct):
@@ -40,13 +40,15 @@ class Answer(Struct):
     def take(self, document: Any) -> None:
         """The same, for a reply that is already parsed."""
         self.document = document
-        with guard("reading a reply"):
+        try:
             if type(document) is dict:
                 self.reply.needs_text = self.needs_text
                 self.api.read_reply(document, self.reply)
             else:  # Gemini streams its events as one JSON array, unless it is asked for server-sent events
                 for event in as_objects(document):
                     self.api.read_event(event, self.reply)
+        except Exception as fault:  # the call is then charged an estimate
+            report_fault("reading a reply", fault)
 
 
 class Receiver(Protocol):

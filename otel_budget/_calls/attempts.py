@@ -9,7 +9,7 @@ from opentelemetry import context as otel_context
 
 from otel_budget._calls import cuts, failures
 from otel_budget._calls.answer import Receiver
-from otel_budget._calls.call import ACTIVE, Call, Phase, never
+from otel_budget._calls.call import ACTIVE, Call, never
 from otel_budget._calls.failures import Rejection
 from otel_budget._errors import ErrorAgent
 from otel_budget._formats.fields import Json
@@ -23,7 +23,7 @@ _REDIRECTS = 307, 308  # the client sends the same request elsewhere
 class Sender(Protocol):
     """One request in some client's own terms. For a sync client these coroutines never suspend."""
 
-    async def send(self, edits: Json) -> Any:
+    def send(self, edits: Json) -> Awaitable[Any]:
         """Send the request with these fields merged into its body, and return the client's response."""
 
     def status(self, response: Any) -> int: ...
@@ -52,14 +52,14 @@ async def send(call: Call, sender: Sender, receiver: Receiver) -> Any:
                 response = await sender.send(edits)
                 status = sender.status(response)
             except BaseException as error:
-                call.phase = Phase.LOST if call.phase is Phase.LOST or failures.may_be_billed(error) else Phase.FAILED
+                call.phase = "lost" if call.phase == "lost" or failures.may_be_billed(error) else "failed"
                 rejection = failures.rejection_in(error, call.edits.error_body)
                 if rejection is None or not await _is_worth_repeating(call, rejection):
                     raise
                 edits = await call.admit()
                 continue
             if 200 <= status < 300:
-                call.phase = Phase.ANSWERED
+                call.phase = "answered"
                 response = await sender.receive(response, receiver)
                 if call.answer.streamed:
                     return response
@@ -72,8 +72,8 @@ async def send(call: Call, sender: Sender, receiver: Receiver) -> Any:
                 receiver.finish()
                 return response
             call.answer.reply.error = str(status)
-            if call.phase is not Phase.LOST:  # as it is if a transport has made this response from a timeout
-                call.phase = Phase.FAILED
+            if call.phase != "lost":  # as it is if a transport has made this response from a timeout
+                call.phase = "failed"
                 if status in _REDIRECTS:
                     _give_turn_back(call)
             if not edits or not failures.is_rejection(status):
@@ -83,7 +83,7 @@ async def send(call: Call, sender: Sender, receiver: Receiver) -> Any:
                 return response
             edits = await call.admit()
     except BaseException as error:
-        if not isinstance(error, Exception) or isinstance(error, ErrorAgent) or call.phase is Phase.ANSWERED:
+        if not isinstance(error, Exception) or isinstance(error, ErrorAgent) or call.phase == "answered":
             receiver.finish(error)
         raise
     finally:
@@ -118,7 +118,7 @@ async def _is_worth_repeating(call: Call, rejection: Rejection) -> bool:
         return call.edits.withdraw(rejection)
     if not call.lowered:
         return False
-    call.phase, call.answer.reply.cut, call.answer.reply.error = Phase.ANSWERED, True, None
+    call.phase, call.answer.reply.cut, call.answer.reply.error = "answered", True, None
     if await cuts.prepare_resend(call):
         return True
     call.finish()

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from enum import Enum, auto
 from time import perf_counter
+from typing import Literal
 
 from opentelemetry.trace import Span
 
@@ -28,21 +28,15 @@ from otel_budget._usage import LineItem
 from otel_budget._util.background import garbage
 from otel_budget._util.faults import report_fault
 
-
-class Phase(Enum):
-    """Where a call is. Every attempt after the first goes back to SENT."""
-
-    NEW = auto()  # nothing has been sent
-    SENT = auto()  # an attempt is in flight
-    FAILED = auto()  # the attempt failed and is free: it never left, or got an error status
-    LOST = auto()  # the attempt may have been billed, but no reply came
-    ANSWERED = auto()  # a reply with a success status has begun to arrive
-    ENDED = auto()
-
-
-AWAITING_REPLY = Phase.SENT, Phase.LOST
-UNANSWERED = Phase.FAILED, Phase.LOST
-BILLABLE = Phase.SENT, Phase.LOST, Phase.ANSWERED
+# Where a call is. Every attempt after the first goes back to "sent".
+Phase = Literal[
+    "new",  # nothing has been sent
+    "sent",  # an attempt is in flight
+    "failed",  # the attempt failed and is free: it never left, or got an error status
+    "lost",  # the attempt may have been billed, but no reply came
+    "answered",  # a reply with a success status has begun to arrive
+    "ended",
+]
 
 # The call whose request is being sent, for the layers below the one that opened it.
 ACTIVE: ContextVar[Call | None] = ContextVar("otel_budget_call", default=None)
@@ -59,7 +53,6 @@ class Call:
     `admit` or `finish` settles. `attempts.send` drives all this for the hooks.
     """
 
-    phase = Phase.NEW
     charged_call: charged_calls.ChargedCall | None = None
     sender: object = None  # what `attempts.send` is sending it through
     sent_at = 0.0
@@ -69,6 +62,7 @@ class Call:
         self, sizing: Sizing, scope: Scope, parent: Span, is_async: bool, can_edit: Callable[[], bool] = never
     ) -> None:
         self.scope, self.parent, self.is_async = scope, parent, is_async
+        self.phase: Phase = "new"
         self.turns = sizing.api.turns
         self.admission = Admission(sizing, scope, parent, is_async, can_edit)
         self.edits = Edits(self.admission)
@@ -90,10 +84,10 @@ class Call:
 
         `unchanged` says that it will be sent just as the last one was. Raises an `ErrorAgent` if it may not go.
         """
-        admission, is_first = self.admission, self.phase is Phase.NEW
+        admission, is_first = self.admission, self.phase == "new"
         if not is_first:
             self.span.retry_cost += self.settle_discarded()
-            self.phase = Phase.FAILED
+            self.phase = "failed"
         turns = self.turns if is_first else 0
         try:
             await (admission.admit_unchanged() if unchanged else admission.admit(turns))
@@ -106,7 +100,7 @@ class Call:
             refuse_if_limited(self.scope, admission.sizing.request.model, fault)
             admission.hold_nothing(turns)
             edits = NOTHING
-        self.phase, self.sent_at = Phase.SENT, perf_counter()
+        self.phase, self.sent_at = "sent", perf_counter()
         if is_first:
             self.span.start(admission, turns > 0)
         else:
@@ -123,18 +117,18 @@ class Call:
     def attempt_failed(self, error: BaseException) -> None:
         """Record that an attempt failed inside a transport, which may retry without telling us."""
         if failures.may_be_billed(error):
-            self.phase = Phase.LOST
+            self.phase = "lost"
 
     def attempt_answered(self, status: int) -> None:
         """Record the status of an attempt inside a transport. A reply counts as lost until it reaches the hook."""
         if 200 <= status < 300:
-            self.phase = Phase.LOST
+            self.phase = "lost"
 
     def start_span(self) -> None:
         self.span.start(self.admission, is_turn=self.turns > 0)
 
     def follow(self, stream: OpenReply) -> None:
-        self.phase, self.answer.streamed = Phase.ANSWERED, True
+        self.phase, self.answer.streamed = "answered", True
         if self.admission.hold is not None:
             self.admission.hold.reply = stream
 
@@ -153,7 +147,7 @@ class Call:
         if not self._is_finished:
             self._is_finished = True
             self._settle((), ())
-            self.phase = Phase.ENDED
+            self.phase = "ended"
 
     def end_span(self, error: BaseException | None) -> None:
         self.span.end(self.admission, self.answer, self.charges, (), error)
@@ -178,7 +172,7 @@ class Call:
 
     def _finish(self, error: BaseException | None, charges: Sequence[LineItem] | None) -> None:
         answer, admission, phase = self.answer, self.admission, self.phase
-        reply, was_sent = answer.reply, phase is not Phase.NEW
+        reply, was_sent = answer.reply, phase != "new"
         tools: tuple[str, ...] = ()
         try:
             if not was_sent:
@@ -187,7 +181,7 @@ class Call:
             if reply.has_tool_calls and (not answer.streamed or answer.needs_every_event):
                 tools = tuple([call.name for call in reply.tool_calls()])
             self._settle(tools, charges)
-            if (reply.cut or tools or admission.prediction) and answer.stop is None and phase is Phase.ANSWERED:
+            if (reply.cut or tools or admission.prediction) and answer.stop is None and phase == "answered":
                 answer.stop = cuts.error_for_cut(self)
                 cuts.predict_cut(admission, reply)
                 if tools and answer.stop is None:
@@ -195,7 +189,7 @@ class Call:
         finally:
             if admission.turn is not None:
                 admission.turn.end(reply)
-            self.phase = Phase.ENDED
+            self.phase = "ended"
             if answer.is_unacceptable or answer.estimate_output:  # a cycle would keep the prompt alive
                 answer.is_unacceptable = answer.estimate_output = None
             if was_sent:
@@ -209,7 +203,7 @@ class Call:
             return
         try:
             length = None
-            if charges is None and self.phase in BILLABLE:
+            if charges is None and self.phase in ("sent", "lost", "answered"):
                 charges, length = self._read_bill()
             self.charges += charges or ()
             provider, span = sizing.endpoint.provider, self.span.span
@@ -224,7 +218,7 @@ class Call:
         finally:
             if admission.rates is None:
                 admission.end_probe()
-        if self.edits.was_rejected and self.phase is Phase.ANSWERED:
+        if self.edits.was_rejected and self.phase == "answered":
             self.edits.accepted()
 
     def _read_bill(self) -> tuple[list[LineItem], tuple[str, int] | None]:

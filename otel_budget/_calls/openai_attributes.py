@@ -19,4 +19,5 @@ def add_openai_attributes(attributes: dict[str, Any], sizing: Sizing, reply: Rep
         if type(tier := sizing.request.body.get("service_tier")) is str and tier != "auto":
             attributes["openai.request.service_tier"] = tier
         if reply.variant is not None:  # which it is only when the reply names a tier
-            attributes["openai.response.service_tier"] = dict(reply.variant).get("service_tier", "default")
+            tier = dict(reply.variant).get("service_tier") if reply.variant else None
+            attributes["openai.response.service_tier"] = tier or "default"

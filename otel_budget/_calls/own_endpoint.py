@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from dataclasses import replace
 
 from otel_budget._calls.app_request import REQUEST
-from otel_budget._calls.call import BILLABLE, Call
+from otel_budget._calls.call import Call
 from otel_budget._calls.scope import Scope
 from otel_budget._util.background import after_fork
 
@@ -35,7 +35,7 @@ def served() -> Call | None:
 
 def take_over(outer: Call, scope: Scope) -> Scope:
     """Release the outer call, and return a scope in which the inner counts against the budgets of both."""
-    if outer.phase in BILLABLE:
+    if outer.phase in ("sent", "lost", "answered"):
         outer.admission.give_back()
         outer.turns = 0
     theirs = [budget for budget in outer.scope.budgets if budget not in scope.budgets]

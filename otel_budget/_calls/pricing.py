@@ -20,19 +20,18 @@ def charge_for(
     estimated: bool = False,
     cost_limited: bool = False,
 ) -> LineItem:
-    charge = LineItem(model, tokens, estimated=estimated)
+    """Price usage. `reported` is the provider's own figure. Under a cost limit, a model with no price gets a guess."""
+    cost, source, savings = 0, None, 0
     if rates is not None:
         tier = rates.tier(tokens.input)
-        charge.cost, charge.source = tier.cost(tokens), "estimate" if estimated else rates.source
+        cost, source = tier.cost(tokens), "estimate" if estimated else rates.source
         if tokens.cache_read or tokens.cache_write:
-            charge.cache_savings = tier.cache_savings(tokens)
+            savings = tier.cache_savings(tokens)
     if reported is not None and (rates is None or rates.source != "user"):
-        charge.cost, charge.source = reported, "provider"
-    elif rates is None:
-        charge.unpriced = True
-        if cost_limited:
-            charge.cost, charge.source = GUESSED_RATES.cost(tokens), "estimate"
-    return charge
+        cost, source = reported, "provider"
+    elif rates is None and cost_limited:
+        cost, source = GUESSED_RATES.cost(tokens), "estimate"
+    return LineItem(model, tokens, cost, source, rates is None and reported is None, estimated, savings)
 
 
 def rates_within(cost: int, tokens: Tokens) -> Rates:

@@ -17,6 +17,7 @@ from otel_budget._formats.endpoint import Endpoint
 from otel_budget._formats.fields import as_count
 from otel_budget._formats.guardrails import worst_guardrail_fee
 from otel_budget._formats.prompt import STORED_CONTEXT_TOKENS, Prompt
+from otel_budget._formats.text_only import is_text_only
 from otel_budget._prices import maxima
 from otel_budget._prices.rates import Rates, to_nanos_up
 from otel_budget._usage import LineItem, Tokens
@@ -48,12 +49,12 @@ class Sizing:
 
     is_batch = False
     output_so_far = 0  # of an answer that this request continues; the maximum in the request is for all of it
-    careful_input: int | None = None
     _prompt: Prompt | None = None
     _hash: int | None = None
 
     def __init__(self, api: Api, endpoint: Endpoint, request: Request) -> None:
         self.api, self.endpoint, self.request = api, endpoint, request
+        self.careful_input: int | None = None
         self.profile = profiles.profile_of(endpoint.url, request.model)
         if _NEW_MAX_FIELD in request.body and (self.profile.ignores_new_max_field or endpoint.provider == "deepseek"):
             request.max_output = as_count(request.body.get("max_tokens")) or None
@@ -86,7 +87,7 @@ class Sizing:
                 demand.floor, demand.cut_risk = profile.floor(stream=False), profile.cut_risk()
                 demand.is_repeatable = True
             return demand
-        tokens = prompt.bound(request.model) + self._added_input() + _HIDDEN_PROMPT
+        tokens = prompt.bound() + self._added_input() + _HIDDEN_PROMPT
         if (
             prompt.units
             or prompt.fees
@@ -232,7 +233,11 @@ class Sizing:
     def _survey(self) -> Prompt:
         api, request = self.api, self.request
         prompt = self._prompt = self._preamble()
-        prompt.add_messages(request.body.get(api.conversation_field))
+        messages = request.body.get(field := api.conversation_field)
+        if request.json_size and is_text_only(field, messages):
+            prompt.json_size = request.json_size
+        else:
+            prompt.add(messages)
         api.survey(request, prompt)
         if request.unpriced_fee is not None:
             priced = state.prices.find(self.endpoint.url, request.unpriced_fee)
@@ -244,9 +249,9 @@ class Sizing:
     def _preamble(self) -> Prompt:
         """Everything but the conversation. Fields that we do not know count too."""
         api = self.api
-        prompt = Prompt(api.weigh_part)
+        prompt, conversation_field = Prompt(api.weigh_part), api.conversation_field
         for field, value in self.request.body.items():
-            if field != api.conversation_field and field not in _NOT_PROMPT and isinstance(value, _TEXTUAL):
+            if field != conversation_field and field not in _NOT_PROMPT and isinstance(value, _TEXTUAL):
                 if field in api.schema_fields:
                     prompt.add_json(value)
                     lean = self.request.model.startswith(_NATIVE_TOOL_MODELS)

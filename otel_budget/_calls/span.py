@@ -28,7 +28,7 @@ from otel_budget._telemetry.call_metrics import record_calls
 from otel_budget._telemetry.prompt_hashes import PromptHashes
 from otel_budget._telemetry.sdk_versions import add_if_room
 from otel_budget._usage import LineItem
-from otel_budget._util.faults import guard
+from otel_budget._util.faults import guard, report_fault
 from otel_budget._util.money import to_usd
 
 _MAX_TOKENS = "gen_ai.request.max_tokens"
@@ -54,7 +54,7 @@ class CallSpan(Struct):
     def start(self, admission: Admission, is_turn: bool) -> None:
         """Start the span of a call that has been admitted."""
         self._began = perf_counter()
-        with guard("starting a span"):
+        try:
             sizing, parent, settings = admission.sizing, self._parent, state.settings
             context = otel_context.get_current()
             if parent is not INVALID_SPAN:
@@ -91,6 +91,8 @@ class CallSpan(Struct):
             self.context = set_span_in_context(span, context)
             if settings.hash_prompts and span.is_recording():
                 self._hashes = evidence.describe_prompt(sizing)
+        except Exception as fault:
+            report_fault("starting a span", fault)
 
     def count_resend(self, cost: int, call_cost: int) -> None:
         """Record that an answer was cut and is asked for again. `call_cost` is that of all the attempts so far."""
@@ -109,8 +111,8 @@ class CallSpan(Struct):
         error: BaseException | None,
     ) -> None:
         """Record how the call ended, in the span and in the metrics, and end the span."""
-        with guard("recording a call"):
-            sizing, reply, span = admission.sizing, answer.reply, self.span
+        sizing, reply, span = admission.sizing, answer.reply, self.span
+        try:
             try:
                 if error is not None and isinstance(error, GeneratorExit):
                     error = None
@@ -146,6 +148,8 @@ class CallSpan(Struct):
                     metrics.later(record_calls, kind, (seconds, first_output, charges, exemplar))
             finally:
                 span.end()
+        except Exception as fault:
+            report_fault("recording a call", fault)
 
     def _record_limits_and_retries(self, admission: Admission) -> None:
         attributes: dict[str, Any] = {}

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from enum import Enum
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from msgspec import Struct, field
 
@@ -40,6 +39,7 @@ class Request(Struct, gc=False):
     continuation: int | None = None  # identifies an answer that this request goes on with
     continues: str | None = None  # the id of context that the provider stores
     unpriced_fee: str | None = None  # the name of a fee that is due, unless the reply's `fees` tell how much
+    json_size: int = 0  # of the body as it is sent, in bytes, if that is known
 
 
 class Part:
@@ -111,12 +111,12 @@ class Reply(Struct, gc=False):
         return [part for part in self.parts.values() if part.kind == "tool_call"]
 
 
-class Event(Enum):
-    """What one event of a stream holds."""
-
-    CONTENT = 1
-    USAGE = 2  # has nothing but usage
-    CLOSING = 3  # tells the reader that the answer is complete
+# What one event of a stream holds.
+EventKind = Literal[
+    "content",
+    "usage",  # and nothing else
+    "closing",  # tells the reader that the answer is complete
+]
 
 
 class Api:
@@ -187,9 +187,9 @@ class Api:
     def read_reply(self, document: Json, reply: Reply) -> None:
         raise NotImplementedError
 
-    def read_event(self, event: Json, reply: Reply) -> Event:
+    def read_event(self, event: Json, reply: Reply) -> EventKind:
         self.read_reply(event, reply)
-        return Event.CONTENT
+        return "content"
 
     def read_headers(self, headers: Mapping[str, str], reply: Reply) -> None:
         """Add what the response's headers tell. Call it after the body is read, with a mapping that ignores case."""

@@ -8,7 +8,7 @@ import re
 from contextlib import suppress
 from typing import Any, BinaryIO
 
-from otel_budget._formats.api import Api, Event, Reply, Request
+from otel_budget._formats.api import Api, EventKind, Reply, Request
 from otel_budget._formats.density import estimate_tokens
 from otel_budget._formats.fields import Json, as_amount, as_count, as_object, as_text
 from otel_budget._formats.openai_usage import read_usage
@@ -125,10 +125,10 @@ class Transcription(Api):
             reply.tokens.add_units("audio_seconds", math.ceil(seconds))
         reply.final = reply.tokens is not None
 
-    def read_event(self, event: Json, reply: Reply) -> Event:
+    def read_event(self, event: Json, reply: Reply) -> EventKind:
         if (as_text(event.get("type")) or "").endswith(".done"):
             self.read_reply(event, reply)
-        return Event.CONTENT
+        return "content"
 
 
 SPEECH = Speech()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from otel_budget._formats import tool_choice
-from otel_budget._formats.api import USEFUL_OUTPUT, Api, Event, Reply, Request
+from otel_budget._formats.api import USEFUL_OUTPUT, Api, EventKind, Reply, Request
 from otel_budget._formats.endpoint import Endpoint
 from otel_budget._formats.fields import Json, as_arguments, as_count, as_object, as_objects, as_text, error_code
 from otel_budget._formats.openai_usage import read_head, read_options, read_usage, survey_tools
@@ -23,7 +23,7 @@ class Chat(Api):
     max_fields: tuple[str, ...] = ("max_tokens", "max_completion_tokens")
 
     def read_request(self, body: Json) -> Request:
-        request = super().read_request(body)
+        request = Api.read_request(self, body)
         if "n" in body or "best_of" in body:
             request.choices = max(as_count(body.get("n")) or 1, as_count(body.get("best_of")) or 1)
         if not _LEAST_OUTPUT_FIELDS.isdisjoint(body):
@@ -76,12 +76,12 @@ class Chat(Api):
         self.read_event(document, reply)
         reply.final = reply.final or reply.has_usage(whole=True)
 
-    def read_event(self, event: Json, reply: Reply) -> Event:
+    def read_event(self, event: Json, reply: Reply) -> EventKind:
         read_head(event, reply)
         usage = event.get("usage") or ("x_groq" in event and as_object(event["x_groq"]).get("usage"))
         if type(usage) is dict:
             read_usage(usage, reply)
-        kind = Event.CONTENT
+        kind: EventKind = "content"
         choices = as_objects(event.get("choices"))
         for choice in choices:
             reason = as_text(choice.get("finish_reason"))
@@ -95,7 +95,7 @@ class Chat(Api):
             if reason:
                 reply.finish_reasons += (reason,)
                 reply.cut = reply.cut or reason == "length"
-                kind = Event.CLOSING
+                kind = "closing"
         if error := event.get("error"):
             reply.error = error_code(error)
         if type(usage) is dict:
@@ -103,7 +103,7 @@ class Chat(Api):
             ended = reply.finish_reasons or reply.error or (not choices and reply.parts)
             reply.final = bool(ended) and reply.has_usage()
             if not choices and not error:
-                return Event.USAGE
+                return "usage"
         return kind
 
     def split_closing(self, event: Json) -> tuple[Json, Json] | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from otel_budget._formats import tool_choice
-from otel_budget._formats.api import USEFUL_OUTPUT, Api, Event, Reply, Request
+from otel_budget._formats.api import USEFUL_OUTPUT, Api, EventKind, Reply, Request
 from otel_budget._formats.embeddings import Embeddings
 from otel_budget._formats.endpoint import Endpoint
 from otel_budget._formats.fields import Json, as_arguments, as_count, as_object, as_objects, as_text
@@ -57,15 +57,15 @@ class CohereChat(Api):
         _read_message(as_object(document.get("message")), 0, reply)
         _read_ending(document, reply)
 
-    def read_event(self, event: Json, reply: Reply) -> Event:
+    def read_event(self, event: Json, reply: Reply) -> EventKind:
         reply.id = reply.id or as_text(event.get("id"))
         delta = as_object(event.get("delta"))
         _read_message(as_object(delta.get("message")), as_count(event.get("index")) or 0, reply)
         if event.get("type") != "message-end":
-            return Event.CONTENT
+            return "content"
         _read_ending(delta, reply)
         reply.done = True
-        return Event.CLOSING
+        return "closing"
 
 
 def _read_message(message: Json, first: int, reply: Reply) -> None:
@@ -107,13 +107,13 @@ class FirstVersion(Api):
             call.pieces.append(as_arguments(asked.get("parameters")))
         _read_ending({"finish_reason": answers[0].get("finish_reason"), **document}, reply)
 
-    def read_event(self, event: Json, reply: Reply) -> Event:
+    def read_event(self, event: Json, reply: Reply) -> EventKind:
         if event.get("event_type") != "stream-end":
             reply.add_text(0, "text", event.get("text"))
-            return Event.CONTENT
+            return "content"
         self.read_reply({**as_object(event.get("response")), "finish_reason": event.get("finish_reason")}, reply)
         reply.done = True
-        return Event.CLOSING
+        return "closing"
 
 
 class CohereEmbed(Embeddings):

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from otel_budget._formats import tool_choice
-from otel_budget._formats.api import USEFUL_OUTPUT, Api, Event, Reply, Request
+from otel_budget._formats.api import USEFUL_OUTPUT, Api, EventKind, Reply, Request
 from otel_budget._formats.endpoint import Endpoint
 from otel_budget._formats.fields import REMOVED, Json, as_arguments, as_count, as_object, as_objects, as_text
 from otel_budget._formats.guardrails import GUARDRAIL, read_guardrail_trace
@@ -138,20 +138,20 @@ class Converse(Api):
         _read_stop(document, reply)
         _read_metadata(document, reply)
 
-    def read_event(self, event: Json, reply: Reply) -> Event:
+    def read_event(self, event: Json, reply: Reply) -> EventKind:
         if block := as_object(event.get("contentBlockDelta") or event.get("contentBlockStart")):
             content = as_object(block.get("delta") or block.get("start"))
             _read_block(content, as_count(block.get("contentBlockIndex")), reply)
         elif "messageStop" in event:
             _read_stop(as_object(event["messageStop"]), reply)
-            return Event.CLOSING
+            return "closing"
         elif "metadata" in event:
             _read_metadata(as_object(event["metadata"]), reply)
             reply.done = reply.final and bool(reply.finish_reasons)
-            return Event.CLOSING
+            return "closing"
         else:
             reply.error = next((kind for kind in event if kind.endswith("Exception")), reply.error)
-        return Event.CONTENT
+        return "content"
 
     def conversation(self, body: Json) -> tuple[Any, Any]:
         messages = [

@@ -20,6 +20,7 @@ class _Edit(Enum):
 
 REMOVED = _Edit.REMOVED  # as the value of an edit, it deletes the field from the request
 NOTHING: Json = {}
+_ARRAYS = list, tuple
 _MOST_TOKENS = 10**12
 _ERROR_CODE = re.compile(r"[\w.-]{1,64}")
 
@@ -47,7 +48,7 @@ def as_object(value: object) -> Json:
 
 
 def as_objects(value: object) -> list[Json]:
-    return [item for item in value if type(item) is dict] if isinstance(value, (list, tuple)) else []
+    return [item for item in value if type(item) is dict] if isinstance(value, _ARRAYS) else []
 
 
 def as_text(value: object) -> str | None:

@@ -11,7 +11,7 @@ from functools import cache
 from typing import Any, ClassVar
 
 from otel_budget._formats import tool_choice
-from otel_budget._formats.api import Api, Event, Reply, Request
+from otel_budget._formats.api import Api, EventKind, Reply, Request
 from otel_budget._formats.embeddings import Embeddings
 from otel_budget._formats.endpoint import Endpoint
 from otel_budget._formats.fields import Json, as_arguments, as_count, as_object, as_objects, as_text, error_code
@@ -151,14 +151,14 @@ class Gemini(Api):
         self.read_event(document, reply)
         reply.final = reply.has_usage(whole=True)
 
-    def read_event(self, event: Json, reply: Reply) -> Event:
+    def read_event(self, event: Json, reply: Reply) -> EventKind:
         if reply.id is None:
             reply.id = as_text(event.get("responseId"))
             reply.model = as_text(event.get("modelVersion")) or reply.model
-        kind = Event.CONTENT
+        kind: EventKind = "content"
         for candidate in as_objects(event.get("candidates")):
             if _read_candidate(candidate, reply):
-                kind = Event.CLOSING
+                kind = "closing"
         if "promptFeedback" in event and (reason := as_text(as_object(event["promptFeedback"]).get("blockReason"))):
             reply.finish_reasons = (reason,)
         if error := event.get("error"):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from otel_budget._formats.api import Event, Reply, Request
+from otel_budget._formats.api import EventKind, Reply, Request
 from otel_budget._formats.fields import Json, as_arguments, as_count, as_object, as_objects, as_text
 from otel_budget._formats.gemini import GEMINI, field
 from otel_budget._formats.gemini_usage import billed_searches, read_usage
@@ -40,7 +40,7 @@ class GeminiLiveResponse(VoiceApi):
     operation = GEMINI.operation
     max_fields = ("maxOutputTokens",)
 
-    def read_event(self, event: Json, reply: Reply) -> Event:
+    def read_event(self, event: Json, reply: Reply) -> EventKind:
         content = as_object(event.get("serverContent"))
         for part in as_objects(as_object(content.get("modelTurn")).get("parts")):
             reply.add_text(bool(part.get("thought")), "reasoning" if part.get("thought") else "text", part.get("text"))
@@ -60,7 +60,7 @@ class GeminiLiveResponse(VoiceApi):
             )
         if reply.tokens is not None and (queries := (reply.usage or {}).get("queries")):
             reply.tokens.units = (reply.tokens.units or {}) | {"web_searches": billed_searches(reply.model, queries)}
-        return Event.CONTENT
+        return "content"
 
 
 LIVE = GeminiLiveResponse()

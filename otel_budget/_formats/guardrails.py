@@ -38,7 +38,7 @@ def worst_guardrail_fee(request: Request, prompt: Prompt) -> int:
     """Return the most that a guardrail's trace can show, in nanodollars. All policies count, as none is named."""
     if not str(as_object(request.body.get("guardrailConfig")).get("trace")).lower().startswith("enabled"):
         return 0
-    sent = prompt.framing + sum(map(len, prompt.texts))  # the size of a plain conversation is in `framing`
+    sent = prompt.framing + (prompt.json_size or sum(map(len, prompt.texts)))
     sides = sent, (request.max_output or _USUAL_MAXIMUM) * _CHARACTERS_IN_A_TOKEN
     units = sum(math.ceil(characters / _CHARACTERS_IN_A_UNIT) for characters in sides)
     return units * sum(_TEXT_FEES.values()) + _PICTURE_FEE * (len(prompt.pictures) + prompt.images)

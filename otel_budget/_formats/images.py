@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from otel_budget._formats.api import Api, Event, Reply, Request
+from otel_budget._formats.api import Api, EventKind, Reply, Request
 from otel_budget._formats.fields import Json, as_count, as_object, as_objects, as_text
 from otel_budget._formats.openai_usage import read_usage
 from otel_budget._formats.prompt import IMAGE_TOKENS, Prompt
@@ -74,11 +74,11 @@ class Images(Api):
         if as_objects(document.get("data")):
             reply.finish_reasons = ("stop",)
 
-    def read_event(self, event: Json, reply: Reply) -> Event:
+    def read_event(self, event: Json, reply: Reply) -> EventKind:
         if (as_text(event.get("type")) or "").endswith(".completed"):
             self.read_reply(event, reply)
             reply.finish_reasons = ("stop",)
-        return Event.CONTENT
+        return "content"
 
 
 def _dall_e_usd(model: str, body: Json) -> float:

@@ -6,7 +6,7 @@ import re
 from typing import Any
 
 from otel_budget._formats import tool_choice
-from otel_budget._formats.api import Api, Event, Reply, Request
+from otel_budget._formats.api import Api, EventKind, Reply, Request
 from otel_budget._formats.endpoint import Endpoint
 from otel_budget._formats.fields import Json, as_arguments, as_count, as_object, as_objects, as_text, error_code
 from otel_budget._formats.gemini import MAPS_GROUNDING, read_output_kind, survey_tool, weigh_media
@@ -95,18 +95,18 @@ class Interactions(Api):
             reply.error = status if status == "failed" else reply.error
             reply.final = counted and reply.has_usage()
 
-    def read_event(self, event: Json, reply: Reply) -> Event:
+    def read_event(self, event: Json, reply: Reply) -> EventKind:
         if interaction := as_object(event.get("interaction")):
             self.read_reply(interaction, reply)
             if reply.finish_reasons:
                 reply.done = True
-                return Event.CLOSING
+                return "closing"
         elif step := as_object(event.get("delta") or event.get("step")):
             _read_step(step, as_count(event.get("index")), reply)
         elif error := event.get("error"):
             reply.error = error_code(error)
         _read_usage(as_object(as_object(event.get("metadata")).get("usage")), reply)
-        return Event.CONTENT
+        return "content"
 
     def conversation(self, body: Json) -> tuple[Any, Any]:
         said = body.get("input")

@@ -8,7 +8,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 
-from otel_budget._formats.api import Api, Event, Reply, Request
+from otel_budget._formats.api import Api, EventKind, Reply, Request
 from otel_budget._formats.chat import Chat
 from otel_budget._formats.converse import Converse, read_counts
 from otel_budget._formats.embeddings import Embeddings
@@ -114,14 +114,14 @@ class _InvokedGenerator(_Invoked):
         if not isinstance(self, Chat):  # which reads a whole reply as one event
             _read_guardrail(document, reply)
 
-    def read_event(self, event: Json, reply: Reply) -> Event:
+    def read_event(self, event: Json, reply: Reply) -> EventKind:
         kind = super().read_event(event, reply)
         _read_guardrail(event, reply)
         if _METRICS not in event:
             return kind
         _take_counts(as_object(event[_METRICS]), reply)
         reply.done = True
-        return Event.CLOSING
+        return "closing"
 
 
 class _Text(Api):
@@ -153,13 +153,13 @@ class _Text(Api):
         if sent is not None and received is not None:
             reply.tokens, reply.final = Tokens(sent, received), True
 
-    def read_event(self, event: Json, reply: Reply) -> Event:
+    def read_event(self, event: Json, reply: Reply) -> EventKind:
         if event.get(_GUARDRAIL) == "INTERVENED" and _METRICS not in event and not reply.parts:
             # The prompt was blocked. The text is the guardrail's stock answer, and no metrics will follow.
             reply.finish_reasons = ("guardrail_intervened",)
             sent = event.get("inputTextTokenCount", event.get("prompt_token_count"))
             _take_counts({"inputTokens": sent, "outputTokens": 0}, reply)
-        return Event.CLOSING if _read_choices(event, reply) else Event.CONTENT
+        return "closing" if _read_choices(event, reply) else "content"
 
     def split_closing(self, event: Json) -> tuple[Json, Json] | None:
         if not any(choice.get(field) for choice in _choices(event) for field in _TEXT_FIELDS):

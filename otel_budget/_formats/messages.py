@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from otel_budget._formats import tool_choice
-from otel_budget._formats.api import USEFUL_OUTPUT, Api, Event, Reply, Request
+from otel_budget._formats.api import USEFUL_OUTPUT, Api, EventKind, Reply, Request
 from otel_budget._formats.endpoint import Endpoint
 from otel_budget._formats.fields import Json, as_arguments, as_count, as_object, as_objects, as_text, error_code
 from otel_budget._formats.openai_usage import read_cost, read_usage
@@ -89,7 +89,7 @@ class Messages(Api):
         if "cost" in document:
             read_cost(document, reply)
 
-    def read_event(self, event: Json, reply: Reply) -> Event:
+    def read_event(self, event: Json, reply: Reply) -> EventKind:
         kind, index = event.get("type"), as_count(event.get("index"))
         if kind == "content_block_delta":
             delta = as_object(event.get("delta"))
@@ -107,13 +107,13 @@ class Messages(Api):
             reported = usage.get("output_tokens", usage.get("completion_tokens"))
             _read_usage(usage, reply)
             reply.final = as_count(reported) is not None and reply.has_usage()
-            return Event.CLOSING
+            return "closing"
         elif kind == "message_stop":
             reply.done = True
-            return Event.CLOSING
+            return "closing"
         elif kind == "error":
             reply.error = error_code(event.get("error"))
-        return Event.CONTENT
+        return "content"
 
 
 def _least_output(fields: Json) -> int:

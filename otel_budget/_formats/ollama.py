@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from otel_budget._formats import tool_choice
-from otel_budget._formats.api import Api, Event, Reply, Request
+from otel_budget._formats.api import Api, EventKind, Reply, Request
 from otel_budget._formats.embeddings import Embeddings
 from otel_budget._formats.endpoint import Endpoint
 from otel_budget._formats.fields import Json, as_arguments, as_count, as_object, as_objects, as_text
@@ -49,7 +49,7 @@ class Ollama(Api):
     def read_reply(self, document: Json, reply: Reply) -> None:
         self.read_event(document, reply)
 
-    def read_event(self, event: Json, reply: Reply) -> Event:
+    def read_event(self, event: Json, reply: Reply) -> EventKind:
         reply.model = as_text(event.get("model")) or reply.model
         message = as_object(event.get("message")) or event
         reply.add_text("reasoning", "reasoning", message.get("thinking"))
@@ -61,13 +61,13 @@ class Ollama(Api):
         if event.get("error"):
             reply.error = "_OTHER"
         if event.get("done") is not True:
-            return Event.CONTENT
+            return "content"
         reason = as_text(event.get("done_reason")) or "stop"
         reply.finish_reasons, reply.cut = (reason,), reason == "length"
         # A count of zero is left out.
         reply.tokens = Tokens(as_count(event.get("prompt_eval_count")) or 0, as_count(event.get("eval_count")) or 0)
         reply.final = reply.done = True
-        return Event.CLOSING
+        return "closing"
 
 
 class OllamaEmbeddings(Embeddings):

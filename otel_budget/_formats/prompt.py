@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import base64
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from operator import itemgetter
 from typing import Any
 
 import orjson
@@ -26,8 +25,6 @@ SEARCHES = 3
 
 _LOWEST_BYTE_RATE = 4_000
 _AUDIO_BYTES_IN_A_TOKEN = _LOWEST_BYTE_RATE // 32  # at 32 tokens a second
-_MESSAGE_TOKENS = 8
-_CONTENT = itemgetter("content")
 _DETAILS = {"low": "low", "high": "high", "ultra_high": "ultra_high", "MEDIA_RESOLUTION_ULTRA_HIGH": "ultra_high"}
 # The parts that agents' conversations are mostly made of, spared the search for a special case.
 _PLAIN_PARTS = frozenset(
@@ -46,6 +43,7 @@ class Prompt(Struct, gc=False):
     documents: list[str | bytes] = field(default_factory=list)
     pictures: list[Json] = field(default_factory=list)
     framing: int = 0  # tokens around the text
+    json_size: int = 0  # of the whole request, if that stands in for `texts`, which then lacks the conversation
     long_cache: bool = False  # asks for the costlier one-hour cache
     open_ended: bool = False  # the provider adds input of its own
     images: int = 0  # pictures whose data is not at hand, unlike those in `pictures`
@@ -89,16 +87,6 @@ class Prompt(Struct, gc=False):
             elif item is not None and type(item) is not int:
                 self.add(item)
 
-    def add_messages(self, messages: Any) -> None:
-        """Add a conversation more quickly than `add` does. After this, `bound` is right but `estimate` is too high."""
-        try:  # most conversations are only roles and text
-            if type(messages) is list and sum(map(len, messages)) == 2 * len(messages):
-                self.framing += utf8_size("".join(map(_CONTENT, messages))) + _MESSAGE_TOKENS * len(messages)
-                return
-        except (TypeError, KeyError):
-            pass
-        self.add(messages)
-
     def add_json(self, value: Any) -> None:
         """Add a schema or tool arguments, whose keys the model reads too."""
         try:
@@ -135,9 +123,9 @@ class Prompt(Struct, gc=False):
         self.add_unseen(WEB_TOOL_TOKENS)
         self.add_units("web_searches", searches)
 
-    def bound(self, model: str) -> int:
+    def bound(self) -> int:
         """A cheap upper bound that holds for every model, since the name may be an alias. It opens no file."""
-        tokens = self.framing + (utf8_size("".join(self.texts)) if self.texts else 0)
+        tokens = self.framing + (self.json_size or utf8_size("".join(self.texts)))
         if self.allowance or self.images or self.pictures or self.documents:
             tokens += 3 * self.allowance + MOST_IMAGE_TOKENS * (self.images + len(self.pictures))
             tokens += MOST_DOCUMENT_TOKENS if self.documents else 0

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from otel_budget._formats.api import Api, Event, Reply, Request
+from otel_budget._formats.api import Api, EventKind, Reply, Request
 from otel_budget._formats.audio import Transcription
 from otel_budget._formats.fields import NOTHING, Json, as_amount, as_count, as_object, as_text
 from otel_budget._formats.live import (
@@ -51,14 +51,14 @@ class RealtimeResponse(VoiceApi):
     max_fields = _MAXIMUM, _BETA_MAXIMUM
     weigh_part = staticmethod(_weigh_part)
 
-    def read_event(self, event: Json, reply: Reply) -> Event:
+    def read_event(self, event: Json, reply: Reply) -> EventKind:
         if event.get("type") in ("response.output_audio.delta", "response.audio.delta"):
             self.note_audio(reply, event.get("delta"))
         elif event.get("type") != "response.done":
             RESPONSES.read_event(event, reply)
         else:
             self.read_reply(as_object(event.get("response")), reply)
-        return Event.CONTENT
+        return "content"
 
     def read_reply(self, document: Json, reply: Reply) -> None:
         usage, status = as_object(document.get("usage")), as_object(document.get("status_details"))
@@ -78,9 +78,9 @@ class RealtimeResponse(VoiceApi):
 class RealtimeTranscription(Transcription):
     """The transcription of one utterance, which is billed under its own model."""
 
-    def read_event(self, event: Json, reply: Reply) -> Event:
+    def read_event(self, event: Json, reply: Reply) -> EventKind:
         self.read_reply({"text": event.get("transcript"), "usage": event.get("usage")}, reply)
-        return Event.CONTENT
+        return "content"
 
 
 REALTIME = RealtimeResponse()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from otel_budget._formats import tool_choice
-from otel_budget._formats.api import Api, Event, Reply, Request
+from otel_budget._formats.api import Api, EventKind, Reply, Request
 from otel_budget._formats.endpoint import Endpoint
 from otel_budget._formats.fields import Json, as_arguments, as_count, as_object, as_objects, as_text, error_code
 from otel_budget._formats.images import picture_tokens
@@ -88,19 +88,19 @@ class Responses(Api):
             _read_tool_usage(stated, document, reply)
         reply.final = reply.has_usage(whole=bool(items))
 
-    def read_event(self, event: Json, reply: Reply) -> Event:
+    def read_event(self, event: Json, reply: Reply) -> EventKind:
         kind = as_text(event.get("type")) or ""
         if kind in _ENDINGS:
             self.read_reply(as_object(event.get("response")), reply)
             reply.done = True
-            return Event.CLOSING
+            return "closing"
         if "response" in event:
             read_head(as_object(event["response"]), reply)
         elif kind.endswith(".delta") and "audio.delta" not in kind:
             reply.add_text(kind, "reasoning" if "reasoning" in kind else "text", event.get("delta"))
         elif kind == "error":
             reply.error = error_code(event.get("error") or event)
-        return Event.CONTENT
+        return "content"
 
 
 class StoredResponse(Responses):

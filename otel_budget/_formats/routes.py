@@ -151,8 +151,10 @@ class Route:
 
     def api(self, body: Json) -> Api:
         kind = self.kind
+        if isinstance(kind, Api):
+            return kind
         assert not isinstance(kind, Free)
-        return kind if isinstance(kind, Api) else kind(self.model, body)
+        return kind(self.model, body)
 
 
 def _rows() -> Iterator[tuple[str, str, str, Kind]]:

@@ -13,7 +13,6 @@ from typing import Any
 
 from opentelemetry.context import Context
 from opentelemetry.metrics import CallbackOptions, Histogram, MeterProvider, Observation
-from opentelemetry.trace import INVALID_SPAN, set_span_in_context
 
 from otel_budget._budgets.budget import Budget
 from otel_budget._telemetry import names
@@ -39,7 +38,7 @@ _GAUGES_FRESH_SECONDS = 0.05  # one read of the store serves all the gauges of a
 
 _MOST_BACKLOG = 16_384  # about 5 MB
 # The SDK would replace an empty context with the current one, which belongs to some later call.
-_NO_SPAN = set_span_in_context(INVALID_SPAN, Context())
+_NO_SPAN = Context({"otel_budget.no_span": True})
 
 _lock = fork_safe_lock()
 _catching_up = fork_safe_lock()

@@ -129,14 +129,14 @@ def test_a_huge_prompt_of_equal_records_is_sampled_in_all_their_fields():
 @given(st.text(st.characters()), st.integers(1, 20_000), st.integers(1, 20_000), st.sampled_from(MODELS))
 def test_the_cheap_bound_is_never_below_the_estimate(text, width, height, model):
     for part in (text, picture(png(width, height))):
-        assert estimate(part, model) <= prompt_of(part).bound("an alias")
+        assert estimate(part, model) <= prompt_of(part).bound()
 
 
 @pytest.mark.parametrize("model", MODELS)
 def test_the_cheap_bound_covers_the_most_expensive_picture_and_a_small_file_of_many_pages(model):
     assert max(image_tokens(model, size) for size in [(2048, 768), (60_000, 60_000)]) <= MOST_IMAGE_TOKENS
     part = document(compressed_pdf(600))
-    assert estimate(part, model) <= prompt_of(part).bound(model)
+    assert estimate(part, model) <= prompt_of(part).bound()
 
 
 @pytest.mark.parametrize(

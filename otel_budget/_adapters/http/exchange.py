@@ -11,10 +11,10 @@ from otel_budget._adapters.http import bodies, replies, results, signatures
 from otel_budget._adapters.http.client import Edited, HttpRequest
 from otel_budget._adapters.http.layers import UpperLayer, upper_layer
 from otel_budget._adapters.http.recognition import Target, looks_like_model_request, recognise, target_of
-from otel_budget._adapters.http.sdk_call import Hint, Refusal, SdkCall, current_sdk_call, inside_sdk
+from otel_budget._adapters.http.sdk_call import Failure, Hint, Refusal, SdkCall, current_sdk_call, inside_sdk
 from otel_budget._calls import attempts, failures, own_endpoint
 from otel_budget._calls.answer import Answer, Receiver
-from otel_budget._calls.call import UNANSWERED, Call, Phase, refuse_if_limited
+from otel_budget._calls.call import Call, refuse_if_limited
 from otel_budget._calls.deferred.batch_size import BatchSizing
 from otel_budget._calls.deferred.jobs import Job
 from otel_budget._calls.scope import here, watching
@@ -28,7 +28,7 @@ from otel_budget._formats.endpoint import endpoint_at
 from otel_budget._formats.fields import NOTHING, Json, as_object, parse_json
 from otel_budget._formats.interactions import INTERACTIONS, STORED_INTERACTION
 from otel_budget._formats.responses import RESPONSES, STORED_RESPONSE
-from otel_budget._formats.routes import Free, may_have_route
+from otel_budget._formats.routes import may_have_route
 from otel_budget._formats.unpriced import UncountedSession
 from otel_budget._util.context import reset
 from otel_budget._util.faults import report_fault
@@ -46,7 +46,7 @@ def may_matter(method: str, target: str) -> bool:
 async def intercept(request: HttpRequest) -> Any:
     """Send a request, as a call if it is one, and return its response."""
     upper = upper_layer()
-    sdk, target, exchange = current_sdk_call(), None, None
+    sdk, target, exchange = current_sdk_call(request.native), None, None
     if upper is not None:
         if sdk is upper.sdk:  # the SDK is busy with that call, so this request is from a callback or a transport
             sdk = None
@@ -54,11 +54,11 @@ async def intercept(request: HttpRequest) -> Any:
             upper = None
     try:
         is_below = upper is not None and upper.is_sending(request)
-        if not is_below and watching():
+        if not is_below and (sdk is not None or watching()):
             hint, target = recognise(request, sdk)
-            if target is not None and not isinstance(target.route.kind, Free):
+            if target is not None and target.is_billed:
                 exchange = Exchange(request, target, hint, sdk)
-                if not exchange.is_parsed:
+                if exchange.body is NOTHING:
                     await exchange.read_body()
                 if not target.is_model_host and not looks_like_model_request(target, exchange.body):
                     exchange = None
@@ -73,7 +73,7 @@ async def intercept(request: HttpRequest) -> Any:
     answer = None
     if exchange is not None:
         response, answer = await exchange.run(upper)
-    elif target is not None and isinstance(target.route.kind, Free) and results.concerns_us(target):
+    elif target is not None and not target.is_billed and results.concerns_us(target):
         response, answer = await results.send(request, target)
     else:
         response = await request.send(None)
@@ -88,7 +88,9 @@ async def intercept(request: HttpRequest) -> Any:
 class Exchange(UpperLayer):
     """One model request over HTTP. It makes the call, applies our edits to each attempt, and has the reply read."""
 
+    body: Json = NOTHING  # as the caller wrote it
     fault: Exception | None = None  # ours, in reading the body
+    _content: bytes | None = None  # the body, if it is JSON that we may rewrite
     _edited: Edited | None = None  # the latest attempt, if it differs from the caller's request
     _handed_down: Edited | None = None  # the same, when it was given to the client
     _signer: Any = None
@@ -96,16 +98,14 @@ class Exchange(UpperLayer):
 
     def __init__(self, request: HttpRequest, target: Target, hint: Hint | None, sdk: SdkCall | None) -> None:
         self._request, self._target, self._hint, self.sdk = request, target, hint, sdk
-        self.is_parsed = sdk is not None and sdk.parsed is not None and sdk.parsed[0] is request.native
-        self.body: Json = sdk.parsed[1] if sdk and sdk.parsed and self.is_parsed else NOTHING  # as the caller wrote it
-        self._content = request.content_at_hand() if self.is_parsed else None  # if it is JSON that we may rewrite
+        if sdk is not None and sdk.body is not None and sdk.built_request is request.native:
+            self.body, self._content = sdk.body, request.content_at_hand()
 
     async def run(self, upper: UpperLayer | None) -> tuple[Any, Answer | None]:
-        """`upper` is another call, from inside which this one is made."""
+        """Open or resume the call, and send it. `upper` is another call, from inside which this one is made."""
         request, sdk = self._request, self.sdk
-        identity = request.target, self._content
         try:
-            receiver = None if sdk is None or not (sdk.failed or sdk.cut_answer) else self._resume(sdk, identity)
+            receiver = None if sdk is None or not (sdk.failed or sdk.cut_answer) else self._resume(sdk)
             receiver = receiver or self._open(may_wait=upper is None)  # or else it would wait for the call around it
         except ErrorAgent as error:
             self._refuse(error)
@@ -117,20 +117,24 @@ class Exchange(UpperLayer):
         except ErrorAgent as error:
             self._refuse(error)
         except Exception as error:
-            self._fail(identity, call, receiver, error)
+            self._fail(receiver, error)
             raise
-        if call.phase in UNANSWERED:
-            self._fail(identity, call, receiver, None)
+        if call.phase in ("failed", "lost"):
+            self._fail(receiver, None)
         elif sdk is not None and sdk.lends_reply and call.answer.document is not None:
             sdk.lend(response, call.answer.document)
         return response, None if call.answer.streamed else call.answer
 
-    async def send(self, edits: Json) -> Any:
+    def send(self, edits: Json) -> Awaitable[Any]:
         self._edited = self._handed_down = self._apply(edits) if edits else None
         if self.sdk is not None and self.sdk.on_send is not None:
             self.sdk.on_send(self.call, self._request.native)
         if self._target.endpoint.known or self._content is None:
-            return await self._request.send(self._edited)
+            return self._request.send(self._edited)
+        return self._send_to_unknown_host()
+
+    async def _send_to_unknown_host(self) -> Any:
+        """Send the request, in a way that lets this process recognise it if the host is our own server."""
         request, content = self._request, self._content_handed_down() or b""
         address = request.origin.partition("//")[2], request.target.partition("?")[0], str(len(content))
         own_endpoint.in_flight[self.call] = address
@@ -153,7 +157,7 @@ class Exchange(UpperLayer):
         return response, content[:10_000].decode(errors="replace")
 
     def has_admitted(self, native: object) -> bool:
-        is_current = self.call.phase is Phase.SENT and self._edited is self._handed_down
+        is_current = self.call.phase == "sent" and self._edited is self._handed_down
         return native is self._request.sent and is_current and self._attempt is None
 
     async def send_admitted(self, send: Any, native: object) -> Any:
@@ -184,7 +188,7 @@ class Exchange(UpperLayer):
             return is_same
         # A transport may have rewritten our request, but an auth flow's request for a token comes this way too.
         target = target_of(request.method, request.origin, request.target.partition("?")[0], None)
-        if target is None or isinstance(target.route.kind, Free):
+        if target is None or not target.is_billed:
             return False
         return not body or target.is_model_host or looks_like_model_request(target, body)
 
@@ -194,7 +198,7 @@ class Exchange(UpperLayer):
         is_ours = request.can_be_rewritten and request.content_at_hand() == self._content_handed_down()
         if request.earlier_error is not None:
             call.attempt_failed(request.earlier_error)
-        if call.phase is Phase.LOST:
+        if call.phase == "lost":
             if is_ours and not signatures.is_signed(request.headers(), request.target.partition("?")[2]):
                 self._edited = self._apply(edits) if (edits := await call.admit()) else None
             else:
@@ -230,16 +234,16 @@ class Exchange(UpperLayer):
             is_audio = self._target.route.kind is TRANSCRIPTION
             self.body = with_length(body.fields, body.file) if is_audio and body.file is not None else body.fields
 
-    def _resume(self, sdk: SdkCall, identity: object) -> Receiver | None:
+    def _resume(self, sdk: SdkCall) -> Receiver | None:
         """The call of the request that an SDK is repeating."""
         if sdk.cut_answer is not None and sdk.cut_answer.stop is not None:  # its middleware goes on after a cut answer
             sdk.cut_answer.stop.response = sdk.cut_answer.document
             raise sdk.cut_answer.stop
-        if sdk.failed is None or sdk.failed[0] != identity:
+        if sdk.failed is None or sdk.failed.request != (self._request.target, self._content):
             sdk.end_failed(None)
             return None
         (_, call, receiver), sdk.failed = sdk.failed, None
-        if call.phase is Phase.ENDED:  # its reply broke off, and has been charged
+        if call.phase == "ended":  # its reply broke off, and has been charged
             return self._open(call.admission.may_wait, is_retry=True)
         self.call = call
         call.admission.send_through(self._can_edit)
@@ -291,7 +295,9 @@ class Exchange(UpperLayer):
             body = body | {"model": model}
         if target.deployment and target.deployment == self.body.get("model"):  # the SDK made the path from the model
             endpoint = endpoint_at(endpoint.url.rpartition("/deployments/")[0], endpoint.provider)
-        return Sizing(api, endpoint, api.read_request(body))
+        request = api.read_request(body)
+        request.json_size = len(self._content or b"")
+        return Sizing(api, endpoint, request)
 
     def _can_edit(self) -> bool:
         request, route = self._request, self._target.route
@@ -321,12 +327,12 @@ class Exchange(UpperLayer):
     def _content_handed_down(self) -> bytes | None:
         return self._content if self._handed_down is None else self._handed_down.content
 
-    def _fail(self, identity: object, call: Call, receiver: Receiver, error: Exception | None) -> None:
-        """Only an SDK tells us whether it will try again."""
+    def _fail(self, receiver: Receiver, error: Exception | None) -> None:
+        """End a call that has failed, unless an SDK may try it again."""
         if self.sdk is None:
             receiver.finish(error)
         else:
-            self.sdk.failed = identity, call, receiver
+            self.sdk.failed = Failure((self._request.target, self._content), self.call, receiver)
 
     def _refuse(self, error: ErrorAgent) -> NoReturn:
         if self.sdk is None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from otel_budget._adapters.http.client import HttpRequest
 from otel_budget._adapters.http.sdk_call import SdkCall
-from otel_budget._calls.call import ACTIVE, AWAITING_REPLY, Call
+from otel_budget._calls.call import ACTIVE, Call
 
 
 class UpperLayer:
@@ -35,6 +35,6 @@ class UpperLayer:
 def upper_layer() -> UpperLayer | None:
     """Return the hook whose request is being sent right now, if any."""
     call = ACTIVE.get()
-    if call is not None and call.phase in AWAITING_REPLY and isinstance(call.sender, UpperLayer):
+    if call is not None and call.phase in ("sent", "lost") and isinstance(call.sender, UpperLayer):
         return call.sender
     return None

@@ -14,7 +14,7 @@ from otel_budget._formats.chat import CHAT
 from otel_budget._formats.endpoint import Endpoint, endpoint_at
 from otel_budget._formats.fields import Json, as_objects, as_text
 from otel_budget._formats.messages import MESSAGES
-from otel_budget._formats.routes import Route, find_route
+from otel_budget._formats.routes import Free, Route, find_route
 
 # By the SDK's name in `skip_sdks`: how its User-Agent begins, and the provider, if it speaks to only one.
 _SDKS = {
@@ -56,6 +56,7 @@ class Target:
     route: Route
     endpoint: Endpoint
     is_model_host: bool  # the host or the SDK is known, so the path is proof enough
+    is_billed: bool
     deployment: str = ""  # on Azure
 
 
@@ -97,7 +98,7 @@ def target_of(method: str, origin: str, path: str, hint: Hint | None) -> Target 
         endpoint = replace(endpoint, url=_SELLERS[hint.provider])  # behind a proxy, it pays that vendor's prices
     deployment = _DEPLOYMENT.search(route.base)
     is_model_host = hint is not None or (host.known and not _SERVES_OTHER_APIS.search(origin))
-    return Target(route, endpoint, is_model_host, deployment[1] if deployment else "")
+    return Target(route, endpoint, is_model_host, not isinstance(route.kind, Free), deployment[1] if deployment else "")
 
 
 def looks_like_model_request(target: Target, body: Json) -> bool:

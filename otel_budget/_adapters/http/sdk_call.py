@@ -37,18 +37,27 @@ class Refusal(BaseException):
         self.error = error
 
 
+class Failure(NamedTuple):
+    """A request that failed, and that the SDK may send again."""
+
+    request: tuple[str, bytes | None]  # the path with its query, and the body
+    call: Call
+    receiver: Receiver
+
+
 class SdkCall:
     """One call of an SDK's method. Requests that repeat a failed one are the same turn, and share its span.
 
     The limits bind without this. It adds the SDK's own errors and typed replies, and saves some parsing.
     """
 
-    parsed: tuple[object, Json] | None = None  # a request of the HTTP client's, and the JSON that it was made from
+    built_request: object = None  # the latest request that the SDK has made for its HTTP client
+    body: Json | None = None  # the JSON that it was made from, if that is known
     attributes: dict[str, Any] | None = None  # for the span
     lends_reply = False  # the SDK would parse the reply again, and does not change what it gets
     on_send: Callable[[Call, Any], None] | None = None  # is given the HTTP request before each attempt
 
-    failed: tuple[object, Call, Receiver] | None = None  # the latest request if it failed, and its call
+    failed: Failure | None = None  # of the latest request
     cut_answer: Answer | None = None  # a paid reply, whose `stop` is raised once the SDK has made its object of it
     _lent_to: Any = None
     _worker: int | None = None
@@ -78,7 +87,7 @@ class SdkCall:
             stop = answer.stop
             stop.response = result if self._typed_reply is None else self._typed_reply(result, answer.document)
         finally:
-            self._worker = self.parsed = None
+            self._worker = self.built_request = self.body = None
             if self._lent_to is not None:
                 del self._lent_to.json
                 self._lent_to = None
@@ -93,7 +102,7 @@ class SdkCall:
     def end_failed(self, error: BaseException | None) -> None:
         """The SDK will not repeat the request that failed."""
         if self.failed is not None:
-            receiver, self.failed = self.failed[2], None
+            receiver, self.failed = self.failed.receiver, None
             receiver.finish(error)
 
 
@@ -102,10 +111,15 @@ _CURRENT: ContextVar[SdkCall | None] = ContextVar("otel_budget_sdk_call", defaul
 inside_sdk = _CURRENT.get  # quicker than `current_sdk_call`, and it may say so of a task that the SDK has started
 
 
-def current_sdk_call() -> SdkCall | None:
-    """Tasks and threads inherit the context, but only the one that is inside the SDK's method counts."""
+def current_sdk_call(request: object = None) -> SdkCall | None:
+    """Return the SDK call that built this request of an HTTP client's, or else the one that this code runs in.
+
+    Tasks and threads inherit the context, but only the one that is inside the SDK's method counts.
+    """
     call = _CURRENT.get()
-    return call if call is not None and call._worker == current_worker() else None
+    if call is None or (request is not None and request is call.built_request):
+        return call
+    return call if call._worker == current_worker() else None
 
 
 def as_json(_result: object, document: Any) -> Any:

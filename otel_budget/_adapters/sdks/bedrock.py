@@ -16,7 +16,7 @@ from otel_budget._adapters.http.client import HttpRequest
 from otel_budget._adapters.http.layers import UpperLayer, upper_layer
 from otel_budget._calls import attempts, failures
 from otel_budget._calls.answer import Receiver
-from otel_budget._calls.call import Call, Phase, refuse_if_limited
+from otel_budget._calls.call import Call, refuse_if_limited
 from otel_budget._calls.scope import here, watching
 from otel_budget._calls.sizing import Sizing
 from otel_budget._calls.streams.body import StreamBody
@@ -118,7 +118,7 @@ class _Operation(UpperLayer):
         """Admit another attempt if the last may have been billed. By default botocore retries after a read timeout."""
         if not failures.may_be_billed(error):
             return
-        self.call.phase = Phase.LOST
+        self.call.phase = "lost"
         if (edits := await self.call.admit()) != self._sent_edits:
             fresh = self.client._serializer.serialize_to_request(self._edited(edits), operation)
             url = request["url"].replace(request["url_path"], fresh["url_path"])

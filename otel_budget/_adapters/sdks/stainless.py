@@ -68,8 +68,9 @@ def _noting_body(method: Any) -> Any:
         request = method(*args, **kwargs)
         if len(args) > 1 and (call := inside_sdk()) is not None:
             body = getattr(options := args[1], "json_data", None)
-            is_all = type(body) is dict and not (getattr(options, "extra_json", 1) or getattr(options, "files", 1))
-            call.parsed = (request, body) if is_all and body and "model" in body else None
+            has_more = getattr(options, "extra_json", True) or getattr(options, "files", True)
+            if type(body) is dict and "model" in body and not has_more:
+                call.built_request, call.body = request, body
         return request
 
     return build_request

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from otel_budget._budgets.hold import OpenReply
 from otel_budget._calls.answer import Answer
-from otel_budget._calls.call import Call, Phase
+from otel_budget._calls.call import Call
 from otel_budget._calls.deferred import jobs
 from otel_budget._calls.scope import here
 from otel_budget._calls.sizing import Sizing
@@ -45,7 +45,7 @@ class Fetch:
         call.admission.sizing.request.model, call.turns = model, 0
         call.admission.hold_nothing(turns=0)
         call.admission.is_published = False
-        call.phase, call.answer.reply = Phase.ANSWERED, self.answer.reply
+        call.phase, call.answer.reply = "answered", self.answer.reply
         call.start_span()
         call.finish(charges=charges)
         return call.charges

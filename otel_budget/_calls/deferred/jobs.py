@@ -15,7 +15,7 @@ from otel_budget._budgets.quotas.reservation import QuotaReservation
 from otel_budget._budgets.stores.store import JOB_SECONDS, Amount
 from otel_budget._calls import charge_records, thresholds
 from otel_budget._calls.answer import Answer
-from otel_budget._calls.call import Call, Phase
+from otel_budget._calls.call import Call
 from otel_budget._calls.deferred.batch_size import BatchSizing
 from otel_budget._calls.pricing import GUESSED_RATES
 from otel_budget._calls.scope import Scope
@@ -89,7 +89,7 @@ class Job:
 
     def _defer_or_finish(self, error: BaseException | None) -> None:
         call, reply = self.call, self.call.answer.reply
-        key = inner_id(reply.id) if reply.id and call.phase is Phase.ANSWERED else None
+        key = inner_id(reply.id) if reply.id and call.phase == "answered" else None
         if key is None:
             call.finish(error)
         elif _charged_at.get(key, 0) > call.sent_at:  # a poll got there before the stream did

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from time import perf_counter
 
-from otel_budget._calls.call import Call, Phase
+from otel_budget._calls.call import Call
 from otel_budget._errors import ErrorAgent
 from otel_budget._formats.api import Request
 from otel_budget._formats.fields import Json
@@ -37,7 +37,7 @@ class LiveResponse:
     def begin(self) -> None:
         """Note that the server has begun the response. If the client did not ask for it, its span starts here."""
         call = self.call
-        if call.phase is Phase.NEW:
+        if call.phase == "new":
             self.note_conversation()
             call.sent_at = perf_counter()
             call.start_span()
@@ -56,7 +56,7 @@ class LiveResponse:
         call, request, reply = self.call, self.request, self.call.answer.reply
         hold, maximum = call.admission.hold, call.admission.maximum
         if isinstance(request, VoiceRequest) and self._conversation is not None and hold is not None:
-            if reply.tokens is None and call.phase in (Phase.SENT, Phase.ANSWERED):
+            if reply.tokens is None and call.phase in ("sent", "answered"):
                 request.expected = estimate_usage(request, self._context, reply, hold.output or 2**31)
             if reply.tokens is not None and maximum is not None and not request.lowerable:
                 reply.cut = reply.tokens.output >= maximum  # Gemini does not say
@@ -68,7 +68,7 @@ class LiveResponse:
 
     def reject(self, code: str | None) -> None:
         """End the call with no charge, since the server will not answer the request."""
-        self.call.phase, self.call.answer.reply.error = Phase.FAILED, code
+        self.call.phase, self.call.answer.reply.error = "failed", code
         self.call.finish()
 
     def can_end_without(self, worker: int | None) -> bool:

@@ -6,7 +6,7 @@ import threading
 import time
 
 from otel_budget._budgets.budget import Budget
-from otel_budget._calls.call import Call, Phase, never, refuse_if_limited
+from otel_budget._calls.call import Call, never, refuse_if_limited
 from otel_budget._calls.live.pace import InputPacer
 from otel_budget._calls.live.response import LiveResponse
 from otel_budget._calls.live.session_scope import SessionScope
@@ -183,7 +183,7 @@ class LiveSession:
                 if not was_read:
                     response.read(event)
                 was_read, stop = True, self._advance(signal, response)
-                if response.began_without_hold and response.call.phase is Phase.ENDED:
+                if response.began_without_hold and response.call.phase == "ended":
                     await self._stop_unless_another_fits()
         if stop is not None:
             stop.response = event

@@ -8,7 +8,7 @@ from typing import Any
 from otel_budget._calls.answer import Receiver
 from otel_budget._calls.sizing import output_seen
 from otel_budget._calls.streams.reader import EventReader
-from otel_budget._formats.api import Event, Reply
+from otel_budget._formats.api import Reply
 from otel_budget._formats.fields import Json, parse_json
 from otel_budget._util.faults import report_fault
 
@@ -58,7 +58,7 @@ class ItemReader(EventReader):
 
     def _read(self, item: Any, event: Json) -> list[Any]:
         kind = self._read_into_reply(event)
-        if kind is Event.CONTENT or not (self._withheld or self._is_unacceptable()):
+        if kind == "content" or not (self._withheld or self._is_unacceptable()):
             return [item]
         split = self.answer.api.split_closing(event)
         self._withheld.append(item if split is None else self.item_for(split[1], item))

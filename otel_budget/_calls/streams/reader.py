@@ -8,7 +8,7 @@ from time import perf_counter
 from typing import Any
 
 from otel_budget._calls.answer import Receiver
-from otel_budget._formats.api import Event
+from otel_budget._formats.api import EventKind
 from otel_budget._formats.fields import Json
 
 _SAMPLED_CHUNKS = 256
@@ -71,7 +71,7 @@ class EventReader(StreamReader):
         self._parses_all = True  # until the first output, and again near the end
         self._withheld: list[Any] = []
 
-    def _read_into_reply(self, event: Json) -> Event:
+    def _read_into_reply(self, event: Json) -> EventKind:
         answer, reply = self.answer, self.answer.reply
         kind = answer.api.read_event(event, reply)
         if answer.first_output_at is None and reply.parts:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from otel_budget._calls.answer import Receiver
 from otel_budget._calls.sizing import output_seen
 from otel_budget._calls.streams.reader import EventReader
-from otel_budget._formats.api import Event, Reply
+from otel_budget._formats.api import Reply
 from otel_budget._formats.fields import Json, parse_json
 from otel_budget._util.faults import report_fault
 
@@ -108,12 +108,12 @@ class ServerSentEventReader(EventReader):
             return self._withhold(raw) if self._withheld else raw
         self._has_events = True
         kind = self._read_into_reply(event)
-        refused = kind is not Event.CONTENT and self._is_unacceptable()
-        if kind is Event.USAGE and self._hides_usage:
+        refused = kind != "content" and self._is_unacceptable()
+        if kind == "usage" and self._hides_usage:
             return b"" if refused else self._release()
-        if kind is Event.CONTENT and self._withheld and not self._is_unacceptable():
+        if kind == "content" and self._withheld and not self._is_unacceptable():
             return self._release() + raw  # in the order that they came
-        if kind is Event.CONTENT or not (refused or self._withheld or self._awaits_usage()):
+        if kind == "content" or not (refused or self._withheld or self._awaits_usage()):
             return raw
         split = self.answer.api.split_closing(event) if refused else None
         if split is None:
