@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import importlib
 import sys
-from dataclasses import dataclass
 from functools import partial
 
 import wrapt
+from msgspec import Struct
 
 from otel_budget._calls.state import state
 from otel_budget._calls.uncounted import LIVE_APIS
@@ -16,8 +16,7 @@ from otel_budget._prices import catalog
 from otel_budget._util.faults import log
 
 
-@dataclass(frozen=True)
-class Sdk:
+class Sdk(Struct, frozen=True):
     """A package that model calls go through."""
 
     name: str  # as in `skip_sdks`

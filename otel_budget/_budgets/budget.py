@@ -5,9 +5,11 @@ from __future__ import annotations
 import itertools
 from collections import deque
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from otel_budget._budgets.hold import UNLIMITED, Demand, Hold
 from otel_budget._budgets.wait_queue import WaitQueue
@@ -24,8 +26,7 @@ _ids = itertools.count()
 _opening_queue = fork_safe_lock()
 
 
-@dataclass(slots=True)
-class Totals:
+class Totals(Struct):
     """What one model has used in a run."""
 
     input_tokens: int = 0

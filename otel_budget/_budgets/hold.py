@@ -5,8 +5,9 @@ from __future__ import annotations
 import asyncio
 import sys
 import time
-from dataclasses import dataclass
 from typing import Any, Protocol
+
+from msgspec import Struct
 
 from otel_budget._budgets.wait_queue import STUCK_SECONDS
 from otel_budget._util.sync import running_loop
@@ -23,8 +24,7 @@ def unseen_output(seconds: float) -> int:
     return _UNSEEN_TOKENS + int(_UNSEEN_EACH_SECOND * seconds)
 
 
-@dataclass(slots=True)
-class Demand:
+class Demand(Struct):
     """The most that a call can use, and how far its answer may be shortened to fit."""
 
     model: str = ""

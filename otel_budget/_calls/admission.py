@@ -24,6 +24,7 @@ from otel_budget._calls.sizing import Sizing, UnknownSize
 from otel_budget._calls.state import state
 from otel_budget._calls.waiting import Waiting
 from otel_budget._errors import ErrorAgent
+from otel_budget._formats.defaults import default_maximum
 from otel_budget._formats.fields import NOTHING, Json
 from otel_budget._util.background import garbage
 from otel_budget._util.sync import current_worker, running_loop
@@ -54,8 +55,13 @@ class Admission(Plan, ledger.Entry):
         self.prediction: Prediction | None = None  # of a dry run
         self.turn: Turn | None = None  # with `final_answer`
 
+    @property
+    def lowered(self) -> bool:
+        """Whether a limit made this attempt's answer shorter than it could have been."""
+        return self.tight is not None and self.maximum != default_maximum(self.sizing.endpoint, self.sizing.request)
+
     async def admit(self, turns: int) -> None:
-        """Sets `hold`, or raises with nothing held."""
+        """Hold the call's worst case on its budgets, waiting for room if need be. If it raises, nothing is held."""
         self.hold, enclosing = None, ENCLOSING_HOLDS.get()
         for hold in enclosing:
             hold.calls_inside += 1

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from opentelemetry import context as otel_context
 
-from otel_budget._calls import cuts, failures
+from otel_budget._calls import failures
 from otel_budget._calls.answer import Receiver
 from otel_budget._calls.call import ACTIVE, Call, never
 from otel_budget._calls.failures import Rejection
@@ -63,7 +63,7 @@ async def send(call: Call, sender: Sender, receiver: Receiver) -> Any:
                 response = await sender.receive(response, receiver)
                 if call.answer.streamed:
                     return response
-                if call.answer.reply.cut and await cuts.prepare_resend(call):
+                if call.answer.reply.cut and await call.prepare_resend():
                     try:
                         edits = await call.admit()
                         continue
@@ -116,10 +116,10 @@ async def _is_worth_repeating(call: Call, rejection: Rejection) -> bool:
     """Raises the limit's error if the rejection only says that our maximum cut the answer."""
     if not rejection.reports_cut():
         return call.edits.withdraw(rejection)
-    if not call.lowered:
+    if not call.admission.lowered:
         return False
     call.phase, call.answer.reply.cut, call.answer.reply.error = "answered", True, None
-    if await cuts.prepare_resend(call):
+    if await call.prepare_resend():
         return True
     call.finish()
     if call.answer.stop is not None:

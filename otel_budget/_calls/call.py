@@ -21,7 +21,6 @@ from otel_budget._calls.span import CallSpan
 from otel_budget._calls.uncounted import is_limited
 from otel_budget._errors import ErrorAgent
 from otel_budget._formats.api import Reply
-from otel_budget._formats.defaults import default_maximum
 from otel_budget._formats.fields import NOTHING, Json
 from otel_budget._formats.gemini import GEMINI
 from otel_budget._usage import LineItem
@@ -70,15 +69,6 @@ class Call:
         self.span = CallSpan(scope, parent)
         self.charges: list[LineItem] = []
 
-    @property
-    def lowered(self) -> bool:
-        """Whether a limit made this attempt's answer shorter than it could have been."""
-        admission = self.admission
-        if admission.tight is None:
-            return False
-        sizing = admission.sizing
-        return admission.maximum != default_maximum(sizing.endpoint, sizing.request)
-
     async def admit(self, unchanged: bool = False) -> Json:
         """Hold the worst case of the next attempt, and return the fields to merge into its body.
 
@@ -86,7 +76,7 @@ class Call:
         """
         admission, is_first = self.admission, self.phase == "new"
         if not is_first:
-            self.span.retry_cost += self.settle_discarded()
+            self.span.retry_cost += self._settle_discarded()
             self.phase = "failed"
         turns = self.turns if is_first else 0
         try:
@@ -132,6 +122,17 @@ class Call:
         if self.admission.hold is not None:
             self.admission.hold.reply = stream
 
+    async def prepare_resend(self) -> bool:
+        """If our maximum cut the answer and another attempt could do better, charge this one and return True."""
+        admission = self.admission
+        if not cuts.was_cut_by_us(admission, self.answer.reply) or not admission.demand.is_repeatable:
+            return False
+        cost = self._settle_discarded()
+        if not await cuts.prepare_resend(admission, self.answer):
+            return False
+        self.span.count_resend(cost, sum(charge.cost for charge in self.charges))
+        return True
+
     def finish(self, error: BaseException | None = None, charges: Sequence[LineItem] | None = None) -> None:
         """Settle and end the span, once. `charges` are for work whose cost is not read from its own reply."""
         try:
@@ -152,7 +153,7 @@ class Call:
     def end_span(self, error: BaseException | None) -> None:
         self.span.end(self.admission, self.answer, self.charges, (), error)
 
-    def settle_discarded(self) -> int:
+    def _settle_discarded(self) -> int:
         """Settle an attempt that another may follow, and return what it cost."""
         earlier = len(self.charges)
         self._settle(())
@@ -164,11 +165,11 @@ class Call:
         answer.choices, answer.hides_usage = admission.sizing.request.choices, self.edits.asks_for_usage
         answer.outlives_reader = admission.sizing.endpoint.keeps_generating
         answer.needs_every_event = answer.needs_text or watches_repeats or bool(self.scope.listeners or admission.turn)
-        if watches_repeats or self.lowered:
+        if watches_repeats or self.admission.lowered:
             answer.is_unacceptable = self._is_unacceptable
 
     def _is_unacceptable(self, reply: Reply) -> bool:
-        return (reply.cut and self.lowered) or repeats.would_loop(self.admission.budgets, reply.tool_calls())
+        return (reply.cut and self.admission.lowered) or repeats.would_loop(self.admission.budgets, reply.tool_calls())
 
     def _finish(self, error: BaseException | None, charges: Sequence[LineItem] | None) -> None:
         answer, admission, phase = self.answer, self.admission, self.phase
@@ -182,7 +183,7 @@ class Call:
                 tools = tuple([call.name for call in reply.tool_calls()])
             self._settle(tools, charges)
             if (reply.cut or tools or admission.prediction) and answer.stop is None and phase == "answered":
-                answer.stop = cuts.error_for_cut(self)
+                answer.stop = cuts.error_for_cut(admission, reply)
                 cuts.predict_cut(admission, reply)
                 if tools and answer.stop is None:
                     answer.stop = repeats.stop_for(self.scope, admission.budgets, reply.tool_calls())

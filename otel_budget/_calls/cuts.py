@@ -2,47 +2,46 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from otel_budget._budgets.budget import NOTHING_HELD, Budget
 from otel_budget._budgets.hold import Hold
 from otel_budget._calls import accounting, stops
 from otel_budget._calls.admission import Admission
+from otel_budget._calls.answer import Answer
 from otel_budget._errors import ErrorAgent
 from otel_budget._formats.api import Reply
 
-if TYPE_CHECKING:
-    from otel_budget._calls.call import Call
 
-
-async def prepare_resend(call: Call) -> bool:
-    """If our maximum cut the answer and another attempt could do better, charge this one and return True."""
-    admission = call.admission
-    hold, tight, turn = admission.hold, admission.tight, admission.turn
-    if hold is None or tight is None or not _was_cut(call) or not admission.demand.is_repeatable:
+def was_cut_by_us(admission: Admission, reply: Reply) -> bool:
+    """Whether our maximum cut the answer. A much shorter one was cut by something else, such as the context window."""
+    if not reply.cut or not admission.lowered:
         return False
-    cost = call.settle_discarded()
-    if (hold.is_share and _more_room_is_left(admission, hold)) or await _is_allowed_more(call, tight, hold):
+    return reply.tokens is None or not reply.final or reply.tokens.output >= 0.9 * (admission.maximum or 0)
+
+
+async def prepare_resend(admission: Admission, answer: Answer) -> bool:
+    """Plan another attempt at an answer that we cut and have charged. Returns False if it could do no better."""
+    hold, tight, turn = admission.hold, admission.tight, admission.turn
+    assert hold is not None and tight is not None
+    was_only_a_share = hold.is_share and _more_room_is_left(admission, hold)
+    if was_only_a_share or await _is_allowed_more(admission, answer, tight, hold):
         admission.cut_at = hold.output
     elif turn is not None and not turn.is_last:  # what was kept back for the last turn is still there
         admission.make_last_turn(tight)
     else:
         return False
-    call.span.count_resend(cost, sum(charge.cost for charge in call.charges))
     return True
 
 
-def error_for_cut(call: Call) -> ErrorAgent | None:
+def error_for_cut(admission: Admission, reply: Reply) -> ErrorAgent | None:
     """Return the error to raise in place of the reply, if our maximum cut it."""
-    admission = call.admission
     hold, tight = admission.hold, admission.tight
-    if hold is None or tight is None or not _was_cut(call):
+    if hold is None or tight is None or not was_cut_by_us(admission, reply):
         return None
     if hold.is_share and _more_room_is_left(admission, hold):
         error = stops.cut_by_share(tight, admission.sizing.request, hold.output)
     else:
         error = stops.cut_by_limit(tight, admission.demand, hold.output, hold.is_share)
-    return accounting.note_stop(call.scope, tight, error)
+    return accounting.note_stop(admission.scope, tight, error)
 
 
 def predict_cut(admission: Admission, reply: Reply) -> None:
@@ -55,14 +54,6 @@ def predict_cut(admission: Admission, reply: Reply) -> None:
         accounting.note_stop(admission.scope, lowering.tight, error, dry_run=True)
 
 
-def _was_cut(call: Call) -> bool:
-    """Whether our maximum cut the answer. A much shorter one was cut by something else, such as the context window."""
-    reply = call.answer.reply
-    if not reply.cut or not call.lowered:
-        return False
-    return reply.tokens is None or not reply.final or reply.tokens.output >= 0.9 * (call.admission.maximum or 0)
-
-
 def _more_room_is_left(admission: Admission, hold: Hold) -> bool:
     demand = admission.demand
     wanted = min(stops.clearly_more(hold.output), demand.output)
@@ -70,9 +61,8 @@ def _more_room_is_left(admission: Admission, hold: Hold) -> bool:
     return all(budget.room(demand, NOTHING_HELD) >= wanted for budget in budgets)
 
 
-async def _is_allowed_more(call: Call, budget: Budget, hold: Hold) -> bool:
+async def _is_allowed_more(admission: Admission, answer: Answer, budget: Budget, hold: Hold) -> bool:
     """Whether the `on_limit` function raises the limit by enough."""
-    admission = call.admission
     error = stops.cut_by_limit(budget, admission.demand, hold.output, hold.is_share)
-    error.response = call.answer.document
+    error.response = answer.document
     return await admission.ask_for_more(budget, error) and _more_room_is_left(admission, hold)

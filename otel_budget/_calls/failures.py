@@ -22,19 +22,18 @@ _LOST_ON_THE_WAY |= {
     "HTTPException",
 }
 
-_UNKNOWN_FIELD = re.compile(r"unknown|unrecogni[sz]ed|unsupported|not supported|unexpected|extra|not permitted", re.I)
-_TOO_LARGE = re.compile(
+_UNKNOWN_FIELD = r"unknown|unrecogni[sz]ed|unsupported|not supported|unexpected|extra|not permitted"
+_TOO_LARGE = (
     r"too (large|high|big)|at most|less than|exceed|maximum (allowed|value|context)|range|<="
-    r"|not be (greater|larger|more)|tokens\W* > ?\d",
-    re.I,
+    r"|not be (greater|larger|more)|tokens\W* > ?\d"
 )
-_PROMPT = re.compile(r"context|input|prompt|model_len|stream", re.I)
+_PROMPT = r"context|input|prompt|model_len|stream"
 _AWAITING_CONNECTION = "wait_for_connection", "connect", "start_tls"  # in httpcore, aiohttp and http.client
 _AWAITING_REPLY = "_receive_response", "getresponse"  # in httpcore and in http.client
-_MAXIMUM = re.compile(r"max[\w ]*tokens|context length|max_gen_len|maxTokenCount|num_predict", re.I)
-_TOO_SMALL = re.compile(r"min_tokens|budget_tokens|thinking|must be (greater|larger|at least|>)|too (small|low)", re.I)
-_REACHED = re.compile(r"(max[\w ]*tokens|output limit)[\w ]{0,40}reached", re.I)
-_NUMBER = re.compile(r"(?<![\w.-])\d[\d,]*(?![\w-])")
+_MAXIMUM = r"max[\w ]*tokens|context length|max_gen_len|maxTokenCount|num_predict"
+_TOO_SMALL = r"min_tokens|budget_tokens|thinking|must be (greater|larger|at least|>)|too (small|low)"
+_REACHED = r"(max[\w ]*tokens|output limit)[\w ]{0,40}reached"
+_NUMBER = r"(?<![\w.-])\d[\d,]*(?![\w-])"
 _INVALID_REQUEST = 400, 413, 422
 
 
@@ -46,28 +45,31 @@ class Rejection(NamedTuple):
 
     def reports_cut(self) -> bool:
         """Whether it says that the model ran into the maximum output, which some hosts report as an error."""
-        return _REACHED.search(self.text) is not None
+        return self._says(_REACHED)
 
     def blames_usage_option(self) -> bool:
         named = "stream_options" in self.text or "include_usage" in self.text
-        vague = self.status == 422 or _UNKNOWN_FIELD.search(self.text) is not None
-        return named or (vague and not _MAXIMUM.search(self.text))
+        vague = self.status == 422 or self._says(_UNKNOWN_FIELD)
+        return named or (vague and not self._says(_MAXIMUM))
 
     def blames_field(self, field: str) -> bool:
-        return field in self.text and _UNKNOWN_FIELD.search(self.text) is not None
+        return field in self.text and self._says(_UNKNOWN_FIELD)
 
     def blames_maximum(self) -> bool:
-        return _MAXIMUM.search(self.text) is not None or self._is_over_a_rate_limit()
+        return self._says(_MAXIMUM) or self._is_over_a_rate_limit()
 
     def says_too_large(self) -> bool:
-        return self._is_over_a_rate_limit() or (bool(_TOO_LARGE.search(self.text)) and not _TOO_SMALL.search(self.text))
+        return self._is_over_a_rate_limit() or (self._says(_TOO_LARGE) and not self._says(_TOO_SMALL))
 
     def counts_prompt(self) -> bool:
         """Whether the host's limit is on the prompt and the answer together, or else depends on the request."""
-        return _PROMPT.search(self.text) is not None or self._is_over_a_rate_limit()
+        return self._says(_PROMPT) or self._is_over_a_rate_limit()
 
     def numbers(self) -> list[int]:
-        return [int(number.replace(",", "")[:18]) for number in _NUMBER.findall(self.text)]
+        return [int(number.replace(",", "")[:18]) for number in re.findall(_NUMBER, self.text)]
+
+    def _says(self, pattern: str) -> bool:
+        return re.search(pattern, self.text, re.IGNORECASE) is not None
 
     def _is_over_a_rate_limit(self) -> bool:
         """Groq counts the stated maximum against the tokens that a plan allows in a minute."""

@@ -9,8 +9,9 @@ from __future__ import annotations
 import weakref
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Any
+
+from msgspec import Struct, field
 
 from otel_budget._budgets.budget import Budget
 from otel_budget._budgets.hold import Demand
@@ -32,8 +33,7 @@ _FIRST_GROWTH = 500  # tokens that a turn's tool results are taken to add, until
 _lock = fork_safe_lock()
 
 
-@dataclass(slots=True)
-class _Amount:
+class _Amount(Struct):
     """What some turns use."""
 
     cost: int = 0
@@ -48,8 +48,7 @@ class _Amount:
         )
 
 
-@dataclass(slots=True, eq=False)
-class _Agent:
+class _Agent(Struct, eq=False):
     """One conversation that has tools and has not ended."""
 
     budgets: tuple[Budget, ...]

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from otel_budget._budgets.budget import Budget
 from otel_budget._budgets.hold import UNLIMITED, Demand

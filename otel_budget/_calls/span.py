@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from time import perf_counter
 from typing import Any
 
@@ -11,7 +12,7 @@ from msgspec import Struct
 from opentelemetry import context as otel_context
 from opentelemetry.trace import INVALID_SPAN, Span, SpanKind, StatusCode, set_span_in_context
 
-from otel_budget._calls import evidence, traces
+from otel_budget._calls import traces
 from otel_budget._calls.admission import Admission
 from otel_budget._calls.answer import Answer
 from otel_budget._calls.limit_effects import count_lowered, count_resend
@@ -25,7 +26,6 @@ from otel_budget._formats.api import Reply
 from otel_budget._telemetry import names
 from otel_budget._telemetry.attributes import usage_attributes
 from otel_budget._telemetry.call_metrics import record_calls
-from otel_budget._telemetry.prompt_hashes import PromptHashes
 from otel_budget._telemetry.sdk_versions import add_if_room
 from otel_budget._usage import LineItem
 from otel_budget._util.faults import guard, report_fault
@@ -49,7 +49,7 @@ class CallSpan(Struct):
     retry_cost: int = 0  # of the attempts that may have been billed but brought no reply
     _resends: int = 0
     _began: float = 0.0
-    _hashes: PromptHashes | None = None
+    _describe_prompt: Callable[[Sizing, Reply, Sequence[LineItem]], str] | None = None  # by its sizes and hashes
 
     def start(self, admission: Admission, is_turn: bool) -> None:
         """Start the span of a call that has been admitted."""
@@ -90,7 +90,10 @@ class CallSpan(Struct):
             traces.mark_as_our_call(span)
             self.context = set_span_in_context(span, context)
             if settings.hash_prompts and span.is_recording():
-                self._hashes = evidence.describe_prompt(sizing)
+                from otel_budget._calls.prompt_hashing import as_attribute, describe_prompt  # most apps never need it
+
+                if (hashes := describe_prompt(sizing)) is not None:
+                    self._describe_prompt = partial(as_attribute, hashes)
         except Exception as fault:
             report_fault("starting a span", fault)
 
@@ -130,8 +133,8 @@ class CallSpan(Struct):
                         attributes["gen_ai.response.time_to_first_chunk"] = first_output
                     if sizing.endpoint.provider == "openai":
                         add_openai_attributes(attributes, sizing, reply)
-                    if self._hashes is not None:
-                        attributes[names.PROMPT] = evidence.as_attribute(self._hashes, sizing, reply, charges)
+                    if self._describe_prompt is not None:
+                        attributes[names.PROMPT] = self._describe_prompt(sizing, reply, charges)
                     span.set_attributes(attributes)
                     if self.captured is not None:
                         _add_content(span, sizing, reply, self.captured, attributes)

@@ -12,9 +12,7 @@ from otel_budget._budgets import ledger
 from otel_budget._budgets.budget import Budget
 from otel_budget._budgets.quotas.quota_set import QuotaSet
 from otel_budget._budgets.stores.client import StoreClient
-from otel_budget._budgets.stores.location import open_store
 from otel_budget._budgets.stores.store import StoreFailure
-from otel_budget._budgets.stores.under_test import store_for_tests
 from otel_budget._config.settings import Settings, load_settings
 from otel_budget._config.values import SettingError
 from otel_budget._errors import ErrorAgent
@@ -99,6 +97,8 @@ class State:
 
     def find_store(self, settings: Settings) -> tuple[str | None, str]:
         """The quota store's URL, or None for the default, and the service whose quotas they are."""
+        from otel_budget._budgets.stores.under_test import store_for_tests  # only an app with quotas loads the stores
+
         service = settings.service_name or self.providers.service_name()
         if service is None and settings.store is None:
             raise SettingError(
@@ -111,6 +111,8 @@ class State:
     def _quota_set(self, settings: Settings) -> QuotaSet | None:
         if not settings.quotas:
             return None
+        from otel_budget._budgets.stores.location import open_store
+
         place = self.find_store(settings)
         if place not in self.store_clients:
             self.store_clients[place] = StoreClient(open_store(*place), self._count_store_error)

@@ -1,7 +1,5 @@
 """The limits of one budget, and what happens near and at them."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -83,7 +81,7 @@ class Limits:
     reserves: bool = field(init=False)  # calls must hold their worst case
     dry_run: bool = field(init=False)
     first_threshold: tuple[float, ...] = field(init=False)  # in cost, tokens and turns, rounded down
-    _children: dict[object, Limits] = field(init=False, default_factory=dict, compare=False, repr=False)
+    _children: dict[object, "Limits"] = field(init=False, default_factory=dict, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         reserves = self.max_cost is not None or self.max_total_tokens is not None
@@ -99,7 +97,7 @@ class Limits:
         """The limits on cost, tokens and turns, in that order."""
         return self.max_cost, self.max_total_tokens, self.max_turns
 
-    def for_child(self, **checked: Any) -> Limits:
+    def for_child(self, **checked: Any) -> "Limits":
         """Return the limits of a budget inside this one. It has only the given ceilings, and inherits the rest."""
         key = tuple(checked.items()) if checked.keys() <= CEILINGS.keys() else None  # others may hold the app's objects
         child = self._children.get(key)
@@ -111,7 +109,7 @@ class Limits:
                     self._children[key] = child
         return child
 
-    def tightened(self, other: Limits) -> Limits:
+    def tightened(self, other: "Limits") -> "Limits":
         """Return these limits with the lower ceiling of each kind, or `other` if these have no ceiling."""
         if not self.binds or self is other:
             return other

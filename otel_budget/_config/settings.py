@@ -1,10 +1,7 @@
 """Settings from arguments, the environment and a TOML file, in that order."""
 
-from __future__ import annotations
-
 import json
 import os
-import tomllib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -134,6 +131,8 @@ def load_settings(arguments: Mapping[str, Any]) -> Settings:
 
 
 def _read_file(path: Path) -> dict[str, Any]:
+    import tomllib  # here, to keep it out of every start-up
+
     try:
         document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError) as error:

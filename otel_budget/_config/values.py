@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import os
 from collections.abc import Callable, Collection, Mapping
 from decimal import Decimal
@@ -27,6 +26,8 @@ def wrong(name: str, expected: str, value: object) -> SettingError:
 
 
 def unknown(name: str, known: Collection[str], where: str = "") -> SettingError:
+    import difflib  # here, to keep it out of every start-up
+
     close = difflib.get_close_matches(str(name), known, 1)
     hint = f"Did you mean {close[0]}?" if close else f"The settings are {', '.join(sorted(known))}."
     return SettingError(f"Unknown setting {name}{where}. {hint}")

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
 from functools import lru_cache
 from urllib.parse import urlsplit
+
+from msgspec import Struct
 
 _PROVIDERS = {
     r"api\.openai\.com": "openai",
@@ -31,8 +32,7 @@ _PROVIDERS = {
 _KEEP_GENERATING = frozenset(("aws.bedrock", "gcp.gemini", "gcp.vertex_ai", "groq", "mistral_ai", "perplexity"))
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Endpoint:
+class Endpoint(Struct, frozen=True, eq=False):
     url: str  # without credentials or query
     provider: str  # the value of gen_ai.provider.name
     known: bool  # the host told us the provider; otherwise it is a gateway or a local server

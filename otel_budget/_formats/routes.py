@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cache
 from urllib.parse import unquote
+
+from msgspec import Struct
 
 from otel_budget._formats import invoke_model
 from otel_budget._formats.api import Api
@@ -135,8 +136,7 @@ _BY_PROVIDER: dict[tuple[str, str], dict[str, Kind]] = {
 }
 
 
-@dataclass(frozen=True, slots=True)
-class Route:
+class Route(Struct, frozen=True):
     """What a path says of a request."""
 
     kind: Kind

@@ -9,8 +9,6 @@ import secrets
 import tempfile
 from pathlib import Path
 
-import platformdirs
-
 from otel_budget._util.faults import log_once
 
 _KEY_BYTES = 32
@@ -18,6 +16,8 @@ _KEY_BYTES = 32
 
 def load_key() -> bytes:
     """Return the key that this user's processes share, or one for this process alone if it cannot be stored."""
+    import platformdirs  # here, to keep it out of every start-up
+
     try:
         path = platformdirs.user_state_path("otel-budget", appauthor=False) / "prompt-hash-key"
         if not path.exists():

@@ -4,6 +4,7 @@ import contextvars
 import gc
 import itertools
 import sys
+from functools import partial
 
 import httpx2
 import pytest
@@ -67,3 +68,25 @@ def test_an_interrupt_anywhere_leaves_nothing_held(tmp_path, stream, with_quota)
             assert point < 5000
         call()
     assert point > 100
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning", "ignore:coroutine .* was never awaited")
+def test_after_an_interrupt_another_tracers_calls_are_still_charged(telemetry):
+    telemetry.instrument()
+    client = httpx2.Client(transport=httpx2.MockTransport(lambda _: httpx2.Response(200, json=chat_reply().body)))
+
+    def call():
+        client.post("https://api.openai.com/v1/chat/completions", json=BODY)
+
+    def trace_a_call():
+        usage = {"gen_ai.operation.name": "chat", "gen_ai.request.model": "gpt-4o", "gen_ai.usage.input_tokens": 7}
+        with budget() as run:
+            telemetry.tracer.start_span("chat", attributes=usage).end()
+        return run.usage.input_tokens
+
+    call()
+    for point in itertools.count():
+        context = contextvars.copy_context()
+        if not (where := interrupted_at(point, partial(context.run, call))):
+            break
+        assert context.run(trace_a_call) == 7, where

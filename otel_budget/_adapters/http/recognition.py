@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, replace
 from functools import lru_cache
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from otel_budget._adapters.http.client import HttpRequest
 from otel_budget._adapters.http.sdk_call import Hint, SdkCall, announced
@@ -49,8 +51,7 @@ _BEDROCK_MODEL = re.compile(r"arn:aws|([\w-]+\.)+[\w:-]+$")
 left_to_proxy: set[str] = set()  # the origin of the proxy of `otel-budget run`, which counts those calls itself
 
 
-@dataclass(frozen=True, slots=True)
-class Target:
+class Target(Struct, frozen=True):
     """Where a request goes, and what its path says that it is."""
 
     route: Route

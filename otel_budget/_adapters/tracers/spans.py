@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
+
+from msgspec import Struct
 
 from otel_budget._formats.fields import as_amount, as_count, as_text
 from otel_budget._telemetry import names
@@ -29,8 +30,7 @@ _CATALOG_IDS = {
 }
 
 
-@dataclass(slots=True)
-class ForeignCall:
+class ForeignCall(Struct):
     """A model call as another tracer's span describes it."""
 
     provider: str

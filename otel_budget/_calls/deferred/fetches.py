@@ -61,7 +61,7 @@ class ResponseFetch(Fetch):
     def __init__(self, api: Api, endpoint: Endpoint, response_id: str) -> None:
         super().__init__(api, endpoint)
         self._id = inner_id(response_id)
-        if (job := jobs.pending.get(self._id)) is not None and job.call.lowered:
+        if (job := jobs.pending.get(self._id)) is not None and job.call.admission.lowered:
             self.answer.is_unacceptable = lambda reply: reply.cut
 
     def charge_usage(self) -> None:

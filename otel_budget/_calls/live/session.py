@@ -281,7 +281,7 @@ class LiveSession:
         """Whether an answer in progress was lowered to all that is left, so that nothing fits until it has ended."""
         most = self.protocol.largest_maximum or 0
         calls = [response.call for response in (*self._requested, *self._unfinished())]
-        return any(call.lowered and (call.admission.maximum or 0) < most for call in calls)
+        return any(call.admission.lowered and (call.admission.maximum or 0) < most for call in calls)
 
     def _release_standby(self) -> None:
         if self._standby is not None:
