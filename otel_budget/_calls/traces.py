@@ -103,6 +103,8 @@ def ensure_node(span: Span, parent: Span | None = None) -> Node:
     if node is None:
         above = ensure_node(parent) if parent is not None and _is_local(parent) else None
         node = Node(span, above)
+        if above is _OUR_CALL and getattr(parent, "end_time", None):  # as when Ctrl-C has left that span current
+            node.within_call = False
         with contextlib.suppress(AttributeError):  # another tracer's span may have slots
             setattr(span, _NODE, node)
     return node
