@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from msgspec import Struct
 
+OTHER_MODEL = "other"  # in place of a model's name: for a tool, a recorded cost, or one model too many to list
+
 
 @dataclass(frozen=True, slots=True)
 class Usage:

@@ -108,7 +108,7 @@ def stop_hooking() -> None:
 
 
 def require_hooks() -> None:
-    """Under a limit, an SDK that we cannot see into is an error: its calls would pass uncounted."""
+    """Raise if an SDK could not be hooked, since under a limit its calls would pass uncounted."""
     for name, trouble in outcomes.items():
         if trouble is not None and name not in state.settings.skip_sdks:
             raise ErrorAgent(

@@ -44,7 +44,7 @@ def _patch_standard_library(_module: object = None) -> None:
 
 
 def _patch_thread(module: Any) -> None:
-    """gevent puts a subclass in the place of `Thread`."""
+    """Hook `Thread.start` in the class that defines it, since gevent replaces `Thread` by a subclass."""
     patch(next(kind for kind in module.Thread.__mro__ if "start" in vars(kind)), "start", _start_thread)
 
 

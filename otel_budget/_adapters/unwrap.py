@@ -27,7 +27,10 @@ def wrapped_stop(error: BaseException, earlier: BaseException | None) -> ErrorAg
 
 
 def stop_behind(error: BaseException | None, depth: int = _DEEPEST) -> ErrorAgent | None:
-    """A group counts only if limits caused all of it, so that no other failure is hidden."""
+    """Return the limit's error that caused this one, if any.
+
+    A group counts only if limits caused all of it, so that no other failure is hidden.
+    """
     if error is None or isinstance(error, ErrorAgent):
         return error
     if depth == 0:

@@ -11,6 +11,7 @@ from types import FrameType, TracebackType
 from typing import Any, TypeVar, Unpack, cast
 
 from otel_budget._adapters.servers.lifespan import LIFESPAN_RUNS
+from otel_budget._api.frames import generators_around, is_being_entered
 from otel_budget._api.run import ContextTokens, Run
 from otel_budget._api.steps import Step, async_generator_driver, drive_coroutine, drive_generator, finish_with
 from otel_budget._calls.app_request import current_request
@@ -23,8 +24,6 @@ from otel_budget._util.sync import running_loop
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_GENERATORS = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
-_ENTERING = "__enter__", "__aenter__", "enter_context", "enter_async_context"
 _FRAMEWORK_THREADS = "anyio.", "trio."  # each job gets a copy of the request's context
 _POOL_THREADS = "concurrent.futures.", "otel_budget._adapters.threads"
 _LIFESPAN_CALLERS = "starlette.routing", "fastapi.routing"  # the only block that these enter is the lifespan
@@ -35,7 +34,10 @@ _CANNOT_BIND = (
 
 
 class RunBlock:
-    """What `budget()` and `agent()` return: a context manager and a decorator. Each use of it is a fresh run."""
+    """What `budget()` and `agent()` return: a context manager and a decorator. Each use of it is a fresh run.
+
+    `budget()` has the arguments, the errors and an example.
+    """
 
     def __init__(
         self, name: str | None, attributes: Mapping[str, Any] | None, limits: Mapping[str, Any], is_agent: bool = False
@@ -93,7 +95,7 @@ class RunBlock:
         return Run(self._name, self._limits, self._attributes, self._is_agent)
 
     def _enter(self, caller: FrameType | None) -> Run:
-        generators, entered_by = _generators_around(caller)
+        generators, entered_by = generators_around(caller)
         request = current_request() if entered_by.startswith(_FRAMEWORK_THREADS) else None
         if request is None and entered_by.startswith(_FRAMEWORK_THREADS + _POOL_THREADS):
             raise ErrorAgent(_CANNOT_BIND)
@@ -136,7 +138,7 @@ class RunBlock:
     def _around_generator(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
             generator = function(*args, **kwargs)
-            if _is_being_entered(sys._getframe()):
+            if is_being_entered(sys._getframe()):
                 with self:
                     return (yield from generator)
             return (yield from drive_generator(self._open(), generator))
@@ -150,33 +152,16 @@ class RunBlock:
 
         def begin(*args: Any, **kwargs: Any) -> tuple[Run | None, Any]:
             generator = function(*args, **kwargs)
-            return (None, as_block(generator)) if _is_being_entered(sys._getframe(1)) else (self._open(), generator)
+            return (None, as_block(generator)) if is_being_entered(sys._getframe(1)) else (self._open(), generator)
 
         return async_generator_driver(begin)
 
 
-def _is_being_entered(generator: FrameType) -> bool:
-    """Whether the generator is used as a context manager, like a FastAPI dependency. Its run then spans its `yield`."""
-    return generator.f_back is not None and generator.f_back.f_code.co_name in _ENTERING
-
-
-def _generators_around(caller: FrameType | None) -> tuple[list[int], str]:
-    """The ids of the generator frames that a `with` block stands in, directly or through the app's context managers.
-
-    Also the name of the module whose code entered the block, if that is not a generator.
-    """
-    generators = []
-    while caller is not None and (caller.f_code.co_flags & _GENERATORS or caller.f_code.co_name in _ENTERING):
-        if caller.f_code.co_flags & _GENERATORS:
-            generators.append(id(caller))
-            if not _is_being_entered(caller):
-                return generators, ""
-        caller = caller.f_back
-    return generators, "" if caller is None else caller.f_globals.get("__name__") or ""
-
-
 def check_attributes(attributes: Mapping[str, Any] | None) -> dict[str, Any]:
-    """None counts as absent, and values that a span cannot hold, such as UUIDs, become text."""
+    """Check a run's attributes.
+
+    None counts as absent, and values that a span cannot hold, such as UUIDs, become text.
+    """
     given = {} if attributes is None else values.table("attributes", attributes)
     plain = str, bool, int, float, list, tuple
     return {key: value if isinstance(value, plain) else str(value) for key, value in given.items() if value is not None}

@@ -37,7 +37,7 @@ from otel_budget._telemetry.attributes import run_attributes
 from otel_budget._telemetry.durations import record_duration
 from otel_budget._usage import Remaining, Usage
 from otel_budget._util.background import after_fork, garbage
-from otel_budget._util.faults import guard, report_fault
+from otel_budget._util.faults import guard
 
 ContextTokens = tuple[Token[Link | None], Any]
 
@@ -96,17 +96,17 @@ class Run:
         parts = one_for_each_limit(budget) if of_request else ()
         _limited.update(parts)
         self._scope = Scope(
-            (*above, *parts, budget),
-            budget.limits,
-            outer.trace_id,
-            self,
-            name or outer.name,
-            {**outer.attributes, **attributes},
-            outer.listeners if listener is None else (*outer.listeners, listener),
-            runs,
-            next(owner_ids),
-            None if request is None or request.answered else request,
-            (budget, *parts) if of_request else (),
+            budgets=(*above, *parts, budget),
+            policy=budget.limits,
+            trace_id=outer.trace_id,
+            run=self,
+            name=name or outer.name,
+            attributes={**outer.attributes, **attributes},
+            listeners=outer.listeners if listener is None else (*outer.listeners, listener),
+            parent=runs,
+            owner=next(owner_ids),
+            request=None if request is None or request.answered else request,
+            request_budgets=(budget, *parts) if of_request else (),
         )
         self._handling = sys.exception()
         self._own_link = Link(self._scope, span, parent)
@@ -198,7 +198,7 @@ class Run:
         return link is self._own_link
 
     def _close(self, error: BaseException | None, result: Any = None) -> None:
-        """Raises if a limit was passed and nothing has said so yet, or if `error` only wraps one of ours."""
+        """End the run. It raises if a limit was passed and nothing has said so yet, or if `error` wraps one of ours."""
         self._scope.ended = True
         stop = self._overshoot() if error is None else wrapped_stop(error, self._handling)
         ending, self._handling = stop or error, None
@@ -216,7 +216,7 @@ class Run:
             enforced = budget.limits.binds and not budget.limits.dry_run
             setting = used_up(budget, passed=True) if enforced and not budget.raised else None
             if setting is not None:
-                error = limit_error(budget, setting, "Usage that could not be bounded beforehand passed the limit")
+                error = limit_error(budget, setting, "Usage that was only known afterwards went over the limit")
                 return error if budget.stopped else accounting.note_stop(scope, budget, error)
         return None
 
@@ -239,8 +239,9 @@ class Run:
                 metrics.record_run(budget, accounting.run_labels(metrics, scope), context)
             if self._agent_began is not None and (metrics := state.providers.metrics()) is not None:
                 record_duration(metrics, names.AGENT_NAME, self.name or "", perf_counter() - self._agent_began, error)
-            if self._is_root:
-                traces.close(scope.trace_id, for_good=True)
+        if self._is_root:
+            traces.close(scope.trace_id, for_good=True)
+        with guard("ending a run's span"):
             span.end()
 
 
@@ -260,7 +261,10 @@ def current() -> Run | None:
 
 
 def _scope_around(runs: Scope | None, span: Span, request: AppRequest | None, is_root: bool) -> Scope:
-    """An outermost run is part of the request that is being served. Elsewhere it starts a trace, with a new budget."""
+    """Return the scope that a new run is opened in.
+
+    An outermost run is part of the request that is being served. Elsewhere it starts a trace, with a new budget.
+    """
     if request is not None and request.outermost.ended:  # this may be a worker that the request happened to start
         request = None
     if is_root and request is not None and (trace_id := span.get_span_context().trace_id):
@@ -274,13 +278,11 @@ def _scope_around(runs: Scope | None, span: Span, request: AppRequest | None, is
 def _start_span(name: str | None, is_agent: bool, parent: Span) -> Span:
     attributes = {names.RUN_NAME: name} if name else {}
     if is_agent:
-        attributes |= {names.OPERATION: "invoke_agent", "gen_ai.agent.name": name or ""}
-    try:
+        attributes |= {names.OPERATION: "invoke_agent", names.AGENT_NAME: name or ""}
+    with guard("starting a run's span"):
         title = f"invoke_agent {name}" if is_agent else name or "budget"
         return state.providers.tracer().start_span(title, set_span_in_context(parent), attributes=attributes)
-    except Exception as fault:
-        report_fault("starting a run's span", fault)
-        return INVALID_SPAN
+    return INVALID_SPAN
 
 
 def _mark_inherited() -> None:

@@ -72,7 +72,10 @@ def drive_generator(run: Run, generator: Any) -> Generator[Any, Any, Any]:
 
 
 def async_generator_driver(begin: Callable[..., tuple[Run | None, Any]]) -> Callable[..., AsyncGenerator[Any, Any]]:
-    """There is no `yield from` for these, so the driver itself must be the function that the caller sees."""
+    """Return an async generator function that runs another one inside a run.
+
+    There is no `yield from` for these, so it must itself be the function that the caller sees.
+    """
 
     async def drive(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
         run, generator = begin(*args, **kwargs)

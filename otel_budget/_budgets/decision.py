@@ -49,7 +49,10 @@ Verdict = Send | Wait | Refuse | Measure
 
 
 def decide(budgets: Sequence[Budget], demand: Demand, worker: int | None, waiter: Waiter | None = None) -> Verdict:
-    """`worker` is the task or thread that would wait, or None if it must not. `waiter` is its place, once it has."""
+    """Decide what a call may do under these budgets.
+
+    `worker` is the task or thread that would wait, or None if it must not. `waiter` is its place, once it has.
+    """
     tight: tuple[Budget, ...] = ()
     for budget in budgets:
         limits = budget.limits
@@ -68,7 +71,7 @@ def decide(budgets: Sequence[Budget], demand: Demand, worker: int | None, waiter
 
 
 def _share(tight: Sequence[Budget], demand: Demand, worker: int | None, waiter: Waiter | None) -> Verdict:
-    """For budgets that the call would take much of, or that others are waiting for."""
+    """Decide for budgets that the call would take much of, or that others are waiting for."""
     needed = _shortest_useful(tight, demand)
     smallest = min(tight, key=lambda budget: budget.room(demand, NOTHING_HELD))
     if smallest.room(demand, NOTHING_HELD) < needed:

@@ -105,7 +105,7 @@ class Hold:
             reply.read_ahead(only_if_idle)
 
     def _loop_is_stuck(self) -> bool:
-        """The call's event loop may be blocked on the very thread that would wait for the call."""
+        """Whether the call's event loop is blocked, maybe on the very thread that would wait for the call."""
         if self.loop is None or self.loop is running_loop():
             return False
         if not self.loop.is_running():

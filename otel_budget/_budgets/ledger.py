@@ -13,7 +13,7 @@ from otel_budget._budgets.hold import Demand, Hold
 from otel_budget._budgets.wait_queue import Waiter
 from otel_budget._config.limits import Limits
 from otel_budget._errors import ErrorAgent
-from otel_budget._usage import LineItem
+from otel_budget._usage import OTHER_MODEL, LineItem
 from otel_budget._util.background import after_fork, fork_safe_lock
 
 LOCK = fork_safe_lock()
@@ -133,6 +133,14 @@ def mark_stopped(budget: Budget, error: ErrorAgent, *, dry_run: bool = False, ra
     return True
 
 
+def agents_of(budget: Budget) -> list[Any]:
+    """Return the list in which `final_answer` keeps the agents under this budget."""
+    with LOCK:
+        if budget.agents is None:
+            budget.agents = []
+        return budget.agents
+
+
 def mark_raised(budget: Budget) -> None:
     budget.raised = True
 
@@ -150,13 +158,13 @@ def open_run(budget: Budget, span: object, outermost: Budget) -> None:
 
 
 def close_run(budget: Budget) -> Any:
-    """Returns the run's span."""
+    """Let go of the run's span, and return it."""
     span, budget.span = budget.span, None
     return span
 
 
 def mark_announced(budget: Budget, fraction: float) -> float:
-    """Returns the highest threshold that had been announced before."""
+    """Record that a threshold has been announced. Returns the highest one that had been before."""
     with LOCK:
         before, budget.announced = budget.announced, max(fraction, budget.announced)
         return before
@@ -188,7 +196,7 @@ def _release(entry: Entry, hold: Hold) -> None:
 
 def _add_by_model(by_model: dict[str, Totals], charges: Sequence[LineItem], turns: int) -> None:
     for charge in charges:
-        model = charge.model if charge.model in by_model or len(by_model) < _MOST_MODELS else "other"
+        model = charge.model if charge.model in by_model or len(by_model) < _MOST_MODELS else OTHER_MODEL
         totals = by_model.get(model) or by_model.setdefault(model, Totals())
         totals.input_tokens += charge.tokens.input
         totals.output_tokens += charge.tokens.output
@@ -198,7 +206,7 @@ def _add_by_model(by_model: dict[str, Totals], charges: Sequence[LineItem], turn
 
 
 def _forget_parent_holds() -> None:
-    """The parent's calls never end in a forked child."""
+    """Release every hold in a forked child, where the parent's calls never end."""
     for entry in list(_open_entries):
         if entry.hold is not None:
             _release(entry, entry.hold)

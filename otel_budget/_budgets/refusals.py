@@ -35,7 +35,10 @@ def describe(budget: Budget) -> str:
 def limit_error(
     budget: Budget, setting: str, what: str, *, cost: int = 0, tokens: int = 0, note: str = ""
 ) -> ErrorAgent:
-    """`what` says what happened, `cost` and `tokens` what was needed, and `note` why that much."""
+    """Return the error for a limit.
+
+    `what` says what happened, `cost` and `tokens` what was needed, and `note` why that much.
+    """
     limits, who = budget.limits, describe(budget)
     where = "" if budget.kind in ("run", "quota") else " in instrument()"
     name = "max_process_cost" if budget.kind == "process" else setting
@@ -78,7 +81,7 @@ def unmeasured_error(budget: Budget, why: str) -> ErrorUnpriced:
 
 
 def busy_error(budget: Budget, what: str, advice: str) -> ErrorBusy:
-    """For a call that fits in what is left, but not beside the calls in flight."""
+    """Return the error for a call that fits in what is left, but not beside the calls in flight."""
     held = format_usd(to_usd(budget.held_cost))
     if budget.limits.max_cost is None:
         held = f"{budget.held_tokens:,} tokens"

@@ -33,7 +33,7 @@ class WaitQueue:
         self.busy_until = 0.0  # a call had to wait, so until then more are expected
 
     def first(self) -> Waiter | None:
-        """A waiter whose event loop is blocked loses its turn for as long as that lasts."""
+        """Return the waiter that goes next. One whose event loop is blocked is passed over while that lasts."""
         overdue = time.monotonic() - STUCK_SECONDS
         return next((waiter for _, waiter in self.waiters if waiter.due > overdue), None)
 

@@ -117,7 +117,7 @@ def charge_afterwards(
     span: Span,
     tools: Sequence[str] = (),
 ) -> None:
-    """For usage that was never held, and so cannot be refused."""
+    """Charge usage that was never held, and so cannot be refused."""
     entry = ledger.Entry((*scope.budgets, state.process))
     ledger.reserve(entry, (), Demand(turns=turns))
     settle(scope, entry, reservations, charges, provider, span, tools=tools)

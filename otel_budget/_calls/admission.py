@@ -86,7 +86,10 @@ class Admission(Plan, ledger.Entry):
                 count_wait(self.scope, waiting.seconds)
 
     async def admit_unchanged(self) -> None:
-        """For another attempt with a request that can no longer be edited. Our maximum counts as the caller's."""
+        """Hold for another attempt with a request that can no longer be edited.
+
+        Our maximum then counts as the caller's own.
+        """
         tight, maximum, request = self.tight, self.maximum, self.sizing.request
         stated, request.max_output, self._editable = request.max_output, maximum or request.max_output, False
         try:
@@ -96,13 +99,13 @@ class Admission(Plan, ledger.Entry):
         self.tight, self.maximum = tight, maximum
 
     def hold_nothing(self, turns: int) -> None:
-        """For usage that can no longer be refused. It is charged when the call settles."""
+        """Count the turn with an empty hold, for usage that can no longer be refused."""
         self.cost_limit = accounting.has_cost_limit(self.budgets, accounting.reservations_for(self.scope))
         self.maximum, self.body_edits, self.reserves = None, NOTHING, False
         ledger.reserve(self, (), Demand(turns=turns))
 
     def give_back(self) -> None:
-        """For a request that will not be sent after all."""
+        """Release the hold and the turn of a request that will not be sent after all."""
         ledger.settle(self, (), sent=False)
         self.end_probe()
         for reservation in self.reservations:
@@ -200,7 +203,7 @@ class Admission(Plan, ledger.Entry):
             self._prepare()  # the balances are stale, and the window may have turned
 
     async def _try(self, turns: int) -> Wait | None:
-        """Returns what to wait for, or None once the call holds."""
+        """Try to take the hold. Returns what to wait for, or None once the call holds."""
         loop = running_loop()
         worker = None if not self.may_wait else current_worker() if self._is_async or loop is None else ON_EVENT_LOOP
         while True:
@@ -251,7 +254,10 @@ class Admission(Plan, ledger.Entry):
         return Demand("a batch", turns)
 
     async def _confirm(self, hold: Hold, worker: int | None, probing: bool) -> bool:
-        """What is left to do once the local budgets hold. Returns False, with nothing held, to decide again."""
+        """Hold on the quotas too, and become the call that finds out the price if one is needed.
+
+        Returns False, with nothing held, to decide again.
+        """
         tight = self.tight
         short = tight is not None and hold.output < _TOO_SHORT and tight.tightest_setting(self.demand) == "max_cost"
         cramped = short and self._cheaper_model() is not None
@@ -267,7 +273,7 @@ class Admission(Plan, ledger.Entry):
         return False
 
     async def _hold_quotas(self, hold: Hold, worker: int | None) -> bool:
-        """A quota's balance is learnt by holding on it. If it would have changed the decision, that is made again."""
+        """Hold on each quota, which also tells its balance. Returns False if that changes the decision."""
         for reservation in self.reservations:
             first_look = not reservation.answered
             try:
@@ -289,7 +295,7 @@ class Admission(Plan, ledger.Entry):
         return True
 
     def _wait_for_price(self, worker: int | None) -> Wait | None:
-        """One call finds out what a model with no known price is, while the others wait."""
+        """Return what to wait for, if another call is finding out the price of this unknown model."""
         assert self.cost_limit is not None
         profile = self.sizing.profile
         if profile.unpriced:

@@ -38,7 +38,7 @@ class Answer(Struct):
         self.take(parse_json(content))
 
     def take(self, document: Any) -> None:
-        """The same, for a reply that is already parsed."""
+        """Read a whole reply that is already parsed."""
         self.document = document
         try:
             if type(document) is dict:
@@ -58,7 +58,10 @@ class Receiver(Protocol):
     def answer(self) -> Answer: ...
 
     def follow(self, stream: OpenReply) -> None:
-        """The reply is a stream, and whoever reads it will call `finish`."""
+        """Note that the reply is a stream, whose reader will call `finish`."""
 
     def finish(self, error: BaseException | None = None) -> None:
-        """The reply has ended. This never raises, but may set the answer's `stop`. It is safe in a finalizer."""
+        """Note that the reply has ended. This never raises, and is safe in a finalizer.
+
+        It may set the answer's `stop`.
+        """

@@ -38,7 +38,7 @@ class AppRequest:
 
     @property
     def budget(self) -> TraceBudget:
-        """It has the limits of `instrument()`, which a Streamlit script calls after its request has begun."""
+        """The request's budget. It follows the limits of `instrument()`, which Streamlit calls inside a request."""
         request = self.outermost
         request._may_join_trace = False
         if request._budget.limits is not state.settings.limits:
@@ -46,7 +46,10 @@ class AppRequest:
         return request._budget
 
     def join(self, trace: TraceBudget) -> None:
-        """An HTTP request's first trace lends it its budget: Flask's tracer ends its span before the body is sent."""
+        """Make an HTTP request share the budget of its first trace.
+
+        That way the budget lasts while the body is sent, although Flask's tracer ends its span before then.
+        """
         request = self.outermost
         if request._may_join_trace:
             request._budget, request._may_join_trace = trace, False

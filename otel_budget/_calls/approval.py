@@ -41,7 +41,10 @@ _DECIDING: ContextVar[bool] = ContextVar("otel_budget_deciding", default=False)
 
 
 def function_for(scope: Scope, budget: Budget) -> OnLimit | None:
-    """The budget's own, or else the innermost run's. A call that the function itself makes is simply refused."""
+    """Return the `on_limit` function to ask: the budget's own, or else the innermost run's.
+
+    There is none for a call that the function itself makes, which is simply refused.
+    """
     function = budget.limits.on_limit if callable(budget.limits.on_limit) else scope.policy.on_limit
     return function if callable(function) and not _DECIDING.get() else None
 
@@ -54,7 +57,7 @@ class Approval:
         self._asked: set[object] = set()
 
     async def ask(self, budget: Budget, error: ErrorAgent) -> bool:
-        """Returns True once the function has had its say, and False if it has already declined this very limit."""
+        """Ask the function about a limit. Returns False if there is none, or if it has already declined this limit."""
         function = function_for(self._scope, budget)
         key = (budget.quota, budget.quota_key) if isinstance(budget, QuotaBudget) else budget.id
         limits = budget.limits.ceilings
@@ -63,23 +66,23 @@ class Approval:
         self._asked.add((key, limits))
         with _lock:
             question = _questions.get(key)
-            is_new = question is None or not self._is_covered_by(question, limits)
+            is_new = question is None or not self._can_share(question, limits)
             if question is None or is_new:
                 _questions.put(key, question := _Question(limits))
         if is_new:
             error.run = self._scope.run_of(budget)
-            await self._put(question, function, error)
+            await self._ask_function(question, function, error)
         else:
             await self._await_answer(question)
         return True
 
-    def _is_covered_by(self, question: _Question, limits: object) -> bool:
+    def _can_share(self, question: _Question, limits: object) -> bool:
         if question.answered_at is None:
             return True
         is_recent = self._began < question.answered_at + _TOGETHER_SECONDS
         return question.limits == limits and is_recent and question.asker != current_worker()
 
-    async def _put(self, question: _Question, function: OnLimit, error: ErrorAgent) -> None:
+    async def _ask_function(self, question: _Question, function: OnLimit, error: ErrorAgent) -> None:
         token = _DECIDING.set(True)
         try:
             await _call(function, error, self._is_async)
@@ -102,7 +105,7 @@ class Approval:
 
 
 async def _call(function: OnLimit, error: ErrorAgent, is_async: bool) -> None:
-    """Either kind of function, for either kind of call. A plain function never runs on an async call's event loop."""
+    """Call a sync or async function for a sync or async call. A sync one never runs on the call's event loop."""
     result: Any
     if not is_async or inspect.iscoroutinefunction(function):
         result = function(error)

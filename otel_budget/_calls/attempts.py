@@ -36,7 +36,9 @@ class Sender(Protocol):
 
 
 async def send(call: Call, sender: Sender, receiver: Receiver) -> Any:
-    """Returns the response of the last attempt. Only limits add errors.
+    """Admit and send a call, again if need be, and return the last response.
+
+    It raises what the client raises, or a limit's error.
 
     It ends the call, unless the reply is a stream. A call that failed is left open too, since an SDK may try it again.
     If the answer's `stop` is set afterwards, the caller must get that in place of the response.
@@ -93,7 +95,7 @@ async def send(call: Call, sender: Sender, receiver: Receiver) -> Any:
 
 
 async def send_once(call: Call, sender: Sender) -> Any:
-    """The same, for a sender whose response is the SDK's own reply, and which nothing tries again."""
+    """Send a call whose response is the SDK's own reply, and end it, since nothing above will try again."""
     try:
         response = await send(call, sender, call)
     except Exception as error:
@@ -106,14 +108,17 @@ async def send_once(call: Call, sender: Sender) -> Any:
 
 
 def _give_turn_back(call: Call) -> None:
-    """The request that follows a redirect takes the turn."""
+    """Uncount the turn of a request that was redirected, since the one that follows takes it."""
     call.admission.give_back()
     with guard("recording a redirect"):
         call.span.span.set_attribute(names.IS_TURN, False)
 
 
 async def _is_worth_repeating(call: Call, rejection: Rejection) -> bool:
-    """Raises the limit's error if the rejection only says that our maximum cut the answer."""
+    """Whether another attempt could succeed where the host rejected this one.
+
+    Raises the limit's error if the rejection only says that our maximum cut the answer.
+    """
     if not rejection.reports_cut():
         return call.edits.withdraw(rejection)
     if not call.admission.lowered:

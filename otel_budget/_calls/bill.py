@@ -22,7 +22,10 @@ _OTHER_CURRENCY_DOMAINS = (".ru", ".cn")  # hosts there report roubles or yuan w
 
 
 def charges_for(admission: Admission, hold: Hold, reply: Reply, seen: int, seconds: float) -> list[LineItem]:
-    """`seen` and `seconds` are the output that arrived and the time taken, in case the reply has no usage."""
+    """Price one attempt.
+
+    `seen` and `seconds` are the output that arrived and the time taken, in case the reply has no usage.
+    """
     sizing = admission.sizing
     request, url = sizing.request, sizing.endpoint.url
     variant = request.variant if reply.variant is None else reply.variant
@@ -81,7 +84,10 @@ def _tokens_used(admission: Admission, reply: Reply, seen: int, seconds: float) 
 
 
 def _count_cache_once(sizing: Sizing, usage: Json, tokens: Tokens) -> None:
-    """Some hosts count the cache inside Anthropic's `input_tokens`. Only the size of the prompt can show that."""
+    """Correct the input count of a host that puts the cache inside Anthropic's `input_tokens`.
+
+    Only the size of the prompt can show that it does.
+    """
     stated, cached = as_count(usage.get("input_tokens")), tokens.cache_read + tokens.cache_write
     if stated is None or stated + cached != tokens.input or sizing.endpoint.is_anthropics_own:
         return
@@ -109,6 +115,7 @@ def _tool_fees(url: str, reply: Reply) -> int:
 
 
 def _learn(admission: Admission, hold: Hold, reply: Reply, charge: LineItem, rates: Rates | None) -> None:
+    """Keep what this reply tells about the model, the host and the conversation, for later holds."""
     sizing = admission.sizing
     if sizing.api.stores_context and reply.id is not None:
         unwrapped = inner_id(reply.id) if len(reply.id) > _LONGEST_PLAIN_ID else None

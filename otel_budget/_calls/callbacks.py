@@ -19,7 +19,10 @@ _running: set[asyncio.Task[object]] = set()
 def notify(
     setting: str, function: Callable[[Any], object], news: object, loop: asyncio.AbstractEventLoop | None = None
 ) -> None:
-    """Its errors are logged. A coroutine runs on the call's own event loop, to which the app's async clients belong."""
+    """Call one of the app's functions, and log what it raises.
+
+    A coroutine runs on the call's own event loop, to which the app's async clients belong.
+    """
     try:
         result = function(news)
         if not inspect.iscoroutine(result):

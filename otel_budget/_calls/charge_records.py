@@ -11,7 +11,7 @@ from typing import Any
 
 from otel_budget._calls.callbacks import notify
 from otel_budget._calls.state import state
-from otel_budget._usage import LineItem
+from otel_budget._usage import OTHER_MODEL, LineItem
 from otel_budget._util.money import to_usd
 
 
@@ -62,7 +62,10 @@ def publish(
     job: str | None = None,
     loop: asyncio.AbstractEventLoop | None = None,
 ) -> None:
-    """`at` is in Unix seconds, `job` is the provider's id for deferred work, and `loop` is for an async function."""
+    """Give each charge to `on_charge`.
+
+    `at` is in Unix seconds, `job` is the provider's id for deferred work, and `loop` is for an async function.
+    """
     if (function := state.settings.on_charge) is None:
         return
     for number, item in enumerate(items):
@@ -71,7 +74,7 @@ def publish(
             uuid.uuid4().hex if job is None else f"{job}/{number}",
             datetime.fromtimestamp(at, UTC),
             to_usd(item.cost),
-            None if item.model == "other" else item.model,
+            None if item.model == OTHER_MODEL else item.model,
             item.tool,
             tokens.input,
             tokens.output,

@@ -27,7 +27,10 @@ class Origin(Struct, frozen=True, gc=False):
     trace_id: int  # 0 if no trace was current
 
     def may_be(self, other: Origin) -> bool:
-        """One report of a call may have a trace where the other has none: a tracer's own span can be the root."""
+        """Whether two reports may be of one call.
+
+        One may have a trace where the other has none, since a tracer's own span can be the root.
+        """
         return self.owner == other.owner and (self.trace_id == other.trace_id or not (self.trace_id and other.trace_id))
 
 
@@ -48,7 +51,7 @@ _latest: deque[ChargedCall] = deque(maxlen=1_000)
 def note_hooked(
     parent: Span, own: Span, reply_id: str | None, charges: Sequence[LineItem], scope: Scope
 ) -> ChargedCall:
-    """A hook has charged a call. `own` is its span, and `parent` and `scope` are those in which it was made."""
+    """Remember a call that a hook has charged. `own` is its span, and `parent` the one that it was made in."""
     origin = Origin(scope.owner, scope.trace_id)
     charged_call = ChargedCall((names.SCOPE,), origin, reply_id, charges, own is not INVALID_SPAN)
     _latest.append(charged_call)

@@ -21,7 +21,7 @@ class Prediction:
     lowering: Send | None = None
 
     def add(self, budgets: Sequence[Budget], demand: Demand) -> bool:
-        """Returns False, with nothing added, if the input must be measured first."""
+        """Add what these budgets would do. Returns False, with nothing added, if the input must be measured first."""
         verdicts = [predict(budget, demand) for budget in budgets]
         if any(isinstance(verdict, Measure) for verdict in verdicts):
             return False
@@ -38,7 +38,7 @@ class Prediction:
         return True
 
     def attributes(self) -> dict[str, Any]:
-        """For the call's span."""
+        """Return the prediction as attributes for the call's span."""
         attributes: dict[str, Any] = {}
         if self.wait is not None:
             attributes["otel_budget.would_wait"] = True

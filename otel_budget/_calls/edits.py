@@ -71,7 +71,7 @@ class Edits(Struct):
         return True
 
     def accepted(self) -> None:
-        """The request went through, so what was withdrawn was indeed the trouble."""
+        """Remember for this model what the host had rejected, now that the request has gone through without it."""
         admission = self._admission
         profile = admission.sizing.profile
         if self._ceiling_is_general and admission.maximum == admission.ceiling:

@@ -72,12 +72,12 @@ class Rejection(NamedTuple):
         return re.search(pattern, self.text, re.IGNORECASE) is not None
 
     def _is_over_a_rate_limit(self) -> bool:
-        """Groq counts the stated maximum against the tokens that a plan allows in a minute."""
+        """Whether the stated maximum passes the tokens that a plan allows in a minute, as on Groq."""
         return self.status == 413 and "tokens" in self.text
 
 
 def may_be_billed(error: BaseException | None) -> bool:
-    """True when the request may have reached the provider and no status came back."""
+    """Whether the request may have reached the provider, although no status came back."""
     if error is not None and not isinstance(error, Exception):
         return not _raised_in(error, _AWAITING_CONNECTION)  # cancelled or interrupted
     kinds: set[str] = set()
@@ -95,7 +95,7 @@ def is_rejection(status: object) -> bool:
 
 
 def rejection_in(error: BaseException, body: str) -> Rejection | None:
-    """For a client that raises an error in place of returning the response."""
+    """Return the host's rejection, from a client that raises an error in place of returning the response."""
     response: Any = getattr(error, "response", None)
     if type(response) is dict:  # botocore
         status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")

@@ -13,6 +13,7 @@ from typing import Any
 
 from msgspec import Struct, field
 
+from otel_budget._budgets import ledger
 from otel_budget._budgets.budget import Budget
 from otel_budget._budgets.hold import Demand
 from otel_budget._calls.profiles import ModelProfile
@@ -33,14 +34,14 @@ _FIRST_GROWTH = 500  # tokens that a turn's tool results are taken to add, until
 _lock = fork_safe_lock()
 
 
-class _Amount(Struct):
+class _TurnUsage(Struct):
     """What some turns use."""
 
     cost: int = 0
     tokens: int = 0
     turns: int = 0
 
-    def add(self, other: _Amount) -> None:
+    def add(self, other: _TurnUsage) -> None:
         self.cost, self.tokens, self.turns = (
             self.cost + other.cost,
             self.tokens + other.tokens,
@@ -48,16 +49,17 @@ class _Amount(Struct):
         )
 
 
-class _Agent(Struct, eq=False):
+class _AgentLoop(Struct, eq=False):
     """One conversation that has tools and has not ended."""
 
     budgets: tuple[Budget, ...]
     run: Scope
     tools: int
     opening: object
-    last_turn: _Amount  # what is kept back for it
-    in_flight: _Amount | None = None  # what its present turn is likely to use
-    between_turns: _Amount = field(default_factory=_Amount)  # the least that its tools needed after its latest turn
+    last_turn: _TurnUsage  # what is kept back for it
+    in_flight: _TurnUsage | None = None  # what its present turn is likely to use
+    # The least that its tools needed after its latest turn.
+    between_turns: _TurnUsage = field(default_factory=_TurnUsage)
     input_tokens: int = 0
     growth: int | None = None  # the most that its prompt has grown in one turn
 
@@ -73,23 +75,20 @@ class _History:
 _histories: weakref.WeakKeyDictionary[ModelProfile, Recent[int, _History]] = weakref.WeakKeyDictionary()
 
 
-def _agents_near(scope: Scope) -> list[_Agent]:
-    """They are kept on the outermost budget, so that all the agents which share a run or a trace are together."""
-    outermost = scope.budgets[0]
-    if outermost.agents is None:
-        outermost.agents = []
-    return outermost.agents
+def _agents_near(scope: Scope) -> list[_AgentLoop]:
+    """Return the unfinished agents that share this scope's outermost budget."""
+    return ledger.agents_of(scope.budgets[0])
 
 
 def note_work_between_turns(scope: Scope, demand: Demand) -> None:
-    """A paid tool or a call with no tools has been admitted. The agents that wait for their tools may need it again."""
+    """Keep room for a paid tool or a call with no tools, which a waiting agent may need again."""
     output = min(demand.output, _FINAL_OUTPUT)
     with _lock:
-        amount = _Amount(demand.cost(output), demand.tokens(output), demand.turns)
+        amount = _TurnUsage(demand.cost(output), demand.tokens(output), demand.turns)
         _add_between_turns(_agents_near(scope), amount)
 
 
-def _add_between_turns(agents: list[_Agent], amount: _Amount) -> None:
+def _add_between_turns(agents: list[_AgentLoop], amount: _TurnUsage) -> None:
     for agent in agents:
         if agent.in_flight is None:
             agent.between_turns.add(amount)
@@ -118,10 +117,10 @@ class Turn:
             self._all[:] = [agent for agent in self._all if not agent.run.ended]
             idle = [a for a in self._all if a.run.run is scope.run and a.tools == tools and a.in_flight is None]
             same = [agent for agent in idle if agent.opening == opening] or (idle if is_under_way else [])
-            self._agent = same[0] if same else _Agent(scope.budgets, scope, tools, opening, _Amount())
-            self._agent.opening, self._agent.in_flight = opening, _Amount()
+            self._agent = same[0] if same else _AgentLoop(scope.budgets, scope, tools, opening, _TurnUsage())
+            self._agent.opening, self._agent.in_flight = opening, _TurnUsage()
             self._earlier_input, self._is_new = self._agent.input_tokens, not same
-            self._between_turns, self._agent.between_turns = self._agent.between_turns, _Amount()
+            self._between_turns, self._agent.between_turns = self._agent.between_turns, _TurnUsage()
             if not same:
                 self._all.append(self._agent)
 
@@ -134,8 +133,10 @@ class Turn:
         growth = output + (_FIRST_GROWTH if agent.growth is None else agent.growth)
         growth_cost = demand.input_cost * growth // max(demand.input_tokens, 1)
         with _lock:
-            agent.in_flight = _Amount(demand.cost(output), demand.tokens(output))
-            agent.last_turn = _Amount(demand.cost(final_output) + growth_cost, demand.tokens(final_output) + growth, 1)
+            agent.in_flight = _TurnUsage(demand.cost(output), demand.tokens(output))
+            agent.last_turn = _TurnUsage(
+                demand.cost(final_output) + growth_cost, demand.tokens(final_output) + growth, 1
+            )
             agent.in_flight.add(self._between_turns)
             if self._is_new:  # it may be a sub-agent, which needs one turn at least
                 self._is_new = False
@@ -150,16 +151,16 @@ class Turn:
 
     def make_last(self) -> None:
         self.is_last = True
-        self._agent.last_turn = _Amount()
+        self._agent.last_turn = _TurnUsage()
 
     def kept_back(self, budgets: Sequence[Budget]) -> dict[Any, tuple[int, int]]:
-        """For `Demand.kept_back`."""
+        """Return the cost and tokens to leave in each budget for the agents' last turns."""
         with _lock:
             owed = {budget: self._owed(budget, with_turns_in_flight=False) for budget in (*budgets, None)}
         return {budget: (amount.cost, amount.tokens) for budget, amount in owed.items()}
 
     def end(self, reply: Reply) -> None:
-        """The agent goes on if the model asked for a tool, or if the call failed and may be made again."""
+        """End the turn. The agent goes on if the model asked for a tool, or if the call failed and may be repeated."""
         agent, body = self._agent, self._sizing.request.body
         agent.in_flight = None
         wants_tools = reply.has_tool_calls and not any(takes_final_answer(body, c.name) for c in reply.tool_calls())
@@ -169,7 +170,7 @@ class Turn:
             agent.input_tokens = tokens.input
             (self._history.tool_calls if wants_tools else self._history.answers).append(tokens.output)
         if self.is_last or (reply.final and not wants_tools):
-            agent.last_turn = _Amount()
+            agent.last_turn = _TurnUsage()
             with _lock:
                 self._all[:] = [other for other in self._all if other is not agent]
 
@@ -183,9 +184,9 @@ class Turn:
                 tokens = min(tokens, int(part * budget.limits.max_total_tokens))
         return tokens
 
-    def _owed(self, budget: Budget | None, with_turns_in_flight: bool) -> _Amount:
-        """A budget that is not a run's is taken to be shared by all the agents."""
-        total = _Amount()
+    def _owed(self, budget: Budget | None, with_turns_in_flight: bool) -> _TurnUsage:
+        """Return what the agents on a budget still need. A budget that is not a run's is shared by them all."""
+        total = _TurnUsage()
         for agent in self._all:
             if budget is None or budget.kind != "run" or budget in agent.budgets:
                 total.add(agent.last_turn)

@@ -24,7 +24,7 @@ from otel_budget._prices.rates import Rates
 from otel_budget._telemetry import names
 from otel_budget._telemetry.attributes import cost_attributes
 from otel_budget._telemetry.durations import record_duration
-from otel_budget._usage import LineItem, Tokens
+from otel_budget._usage import OTHER_MODEL, LineItem, Tokens
 from otel_budget._util.context import reset
 from otel_budget._util.faults import guard
 from otel_budget._util.money import to_usd
@@ -33,12 +33,14 @@ _TOOL = Job("execute_tool")
 
 
 class _FixedPrice(Sizing):
+    """The sizing of a paid tool, whose worst case is its stated price."""
+
     def __init__(self, name: str, cost: int) -> None:
         super().__init__(_TOOL, endpoint_at("", "tool"), _TOOL.read_request({"model": name}))
         self._cost = cost
 
     def rates(self) -> Rates:
-        """They are never used. With none, the tool would count as a model with no price."""
+        """Return rates that are never used. With none, the tool would count as a model with no price."""
         return GUESSED_RATES
 
     def demand(self, rates: Rates | None, turns: int, stated: int | None, lowerable: bool) -> Demand:
@@ -51,6 +53,14 @@ class PaidTool:
     Attributes:
         name: The tool's name.
         cost_usd: What will be charged. It starts as the amount that is held, and can be set to the real one.
+
+    Raises:
+        ValueError: `cost_usd` is set to an amount that is negative or not a number.
+
+    Example:
+        with otel_budget.tool("search", cost_usd=0.05) as call:
+            results = search(query)
+            call.cost_usd = 0.005 * len(results)
     """
 
     __slots__ = ("_admission", "_began", "_context", "_cost", "_parent", "_scope", "_span", "_token", "name")
@@ -64,6 +74,7 @@ class PaidTool:
 
     @property
     def cost_usd(self) -> float:
+        """What will be charged, in USD."""
         return to_usd(self._cost)
 
     @cost_usd.setter
@@ -96,7 +107,7 @@ class PaidTool:
 
     def _end(self, error: BaseException | None) -> None:
         admission, span = self._admission, self._span
-        charges = [LineItem("other", Tokens(), self._cost, "user", tool=self.name)]
+        charges = [LineItem(OTHER_MODEL, Tokens(), self._cost, "user", tool=self.name)]
         try:
             accounting.settle(self._scope, admission, admission.reservations, charges, "tool", span)
         finally:

@@ -18,7 +18,7 @@ from otel_budget._prices.rates import Rates
 
 
 class Plan:
-    """The half of `Admission` that knows the request. It never touches a budget."""
+    """The base class of `Admission`. It chooses the request's model and maximum, and prices its worst case."""
 
     sizing: Sizing
     scope: Scope
@@ -38,13 +38,13 @@ class Plan:
 
     @property
     def editable(self) -> bool:
-        """It is looked up only when an edit is wanted, since that means a search of the headers for a signature."""
+        """Whether we may change the request. It is looked up late, as that means searching for a signature."""
         if self._editable is None:
             self._editable = state.settings.edit_requests and self.sizing.request.editable and self.can_edit()
         return self._editable
 
     def send_through(self, can_edit: Callable[[], bool]) -> None:
-        """The next attempt goes through another request object."""
+        """Note that the next attempt goes through another request object."""
         self.can_edit, self._editable = can_edit, None
 
     def _demand(self, turns: int) -> Demand:

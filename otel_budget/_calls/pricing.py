@@ -35,7 +35,7 @@ def charge_for(
 
 
 def rates_within(cost: int, tokens: Tokens) -> Rates:
-    """Neither side of a call can have cost more than all of it."""
+    """Return upper bounds on a model's rates, from the reported cost of one call."""
 
     def per_million(count: int, key: str) -> Decimal:
         guess: Decimal = GUESSED_RATES.prices[key]

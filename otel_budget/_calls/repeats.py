@@ -17,7 +17,10 @@ from otel_budget._formats.content import parsed_arguments
 
 
 def fingerprints(calls: Sequence[Part]) -> list[tuple[str, bytes]]:
-    """The order of keys and the spacing do not matter. Several choices that agree are one request."""
+    """Return the name and a hash of each tool call.
+
+    The order of keys and the spacing do not matter. Several choices that agree are one request.
+    """
     by_choice: dict[int, Counter[tuple[str, bytes]]] = {}
     for call in calls:
         text = json.dumps([call.name, parsed_arguments(call.text)], sort_keys=True, default=str)
@@ -43,7 +46,7 @@ def are_watched(budgets: Sequence[Budget]) -> bool:
 
 
 def count(budgets: Sequence[Budget], calls: Sequence[Part]) -> list[Budget]:
-    """Returns the budgets that these calls take past their `max_repeats`."""
+    """Count tool calls, and return the budgets that they take past their `max_repeats`."""
     asked = fingerprints(calls)
     return [b for b in budgets if b.limits.max_repeats is not None and ledger.count_repeats(b, asked) is not None]
 

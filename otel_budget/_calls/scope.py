@@ -62,7 +62,7 @@ class Link:
         return self._scope, self._span
 
     def step_out(self) -> None:
-        """Lead to what is around the run. For one that has ended in a context which we cannot reset."""
+        """Point to what is around the run, once it has ended in a context that we cannot reset."""
         if self._scope is not None and self.stale_span is None:
             self.stale_span, self._scope, self._span = self._span, self._scope.parent, self._outer_span
 

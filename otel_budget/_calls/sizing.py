@@ -169,7 +169,7 @@ class Sizing:
         return None if (self._prompt or self._survey()).open_ended else self.measure() * 9 // 8 + _HIDDEN_PROMPT
 
     def estimate(self, reply: Reply, seen: int, seconds: float, most_output: int | None) -> Tokens:
-        """For a call with no final usage. `seen` is the output that arrived, in tokens."""
+        """Estimate the usage of a call whose counts never came. `seen` is the output that arrived, in tokens."""
         tokens = reply.tokens or Tokens(self.measure(), cache_read=self._probably_cached()).clamp()
         if reply.cut and most_output is not None:
             seen = most_output * self.request.choices
@@ -181,7 +181,10 @@ class Sizing:
         return tokens
 
     def learn(self, reply: Reply, charge: LineItem, held_at: Rates | None, billed_at: Rates | None, near: bool) -> None:
-        """`near` says that a limit is close, so that the next call may need an exact count of this prompt."""
+        """Update the model's profile from a reply.
+
+        `near` says that a limit is close, so that the next call may need an exact count of this prompt.
+        """
         profile, tokens = self.profile, charge.tokens
         if billed_at is not None and billed_at is not held_at:
             known = self.rates()  # behind a router the name stands for several models, so keep the most expensive
@@ -206,7 +209,10 @@ class Sizing:
             profiles.prefix_tokens.put(self._hash or self._hashes(self._pieces())[-1], tokens.input)
 
     def check_maximum_was_obeyed(self, tokens: Tokens) -> None:
-        """Rejected predictions and xAI's reasoning are billed beyond a maximum that is obeyed, so they show nothing."""
+        """Notice a host that ignores `max_completion_tokens`.
+
+        Rejected predictions and xAI's reasoning are billed beyond a maximum that is obeyed, so they show nothing.
+        """
         request = self.request
         if request.max_output and tokens.output > 2 * request.max_output * request.choices:
             explained = "prediction" in request.body or "grok" in request.model
@@ -296,5 +302,5 @@ def ends_of_first_text(value: object) -> tuple[int, str, str] | None:
 
 
 def output_seen(reply: Reply) -> int:
-    """Each piece of a stream is a token at least."""
+    """Estimate the output tokens that have arrived. Each piece of a stream is a token at least."""
     return sum(max(len(part.pieces), estimate_tokens(part.text)) for part in reply.parts.values())

@@ -61,7 +61,10 @@ class State:
         catalog.keep_fresh(False)
 
     def configure(self, settings: Settings) -> None:
-        """Whatever can fail comes first, so that bad settings leave the old ones in force."""
+        """Put new settings in force.
+
+        Whatever can fail comes first, so that bad settings leave the old ones in force.
+        """
         prices, files = PriceList(settings.prices), _trace_files(settings)
         self.providers.configure(settings)
         try:
@@ -77,7 +80,7 @@ class State:
         catalog.keep_fresh(settings.refresh_prices)
 
     def ensure_configured(self) -> None:
-        """Without `instrument()`, the environment and its config file still apply."""
+        """Load the settings from the environment and its config file, if `instrument()` has not."""
         if not self.configured:
             self.configure(load_settings({}))
 

@@ -148,7 +148,11 @@ def budget_by_id(trace_id: int) -> TraceBudget:
 
 
 def budget_of(span: Span, trace_id: int) -> TraceBudget | None:
-    """None outside any trace, and when the span only wraps one model call: else each call would get a fresh budget."""
+    """Return the budget of the span's trace.
+
+    There is none outside any trace, or when the span only wraps one model call, since each call would then get a fresh
+    budget.
+    """
     if not trace_id:
         span = app_span(span)
         return span.budget if type(span) is DisabledSpan else None
@@ -170,7 +174,10 @@ def budget_of(span: Span, trace_id: int) -> TraceBudget | None:
 
 
 def close(trace_id: int, *, for_good: bool) -> Budget | None:
-    """A local root has ended. A trace that came from another service may send us more."""
+    """Return the budget of a trace whose local root has ended, and forget it if `for_good`.
+
+    A trace that came from another service may send us more.
+    """
     if for_good:
         _latest.pop(trace_id, None)
     return _budgets.get(trace_id)

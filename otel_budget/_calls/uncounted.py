@@ -15,7 +15,7 @@ def is_limited(scope: Scope) -> bool:
 
 
 def refuse_uncounted(what: str, name: str, advice: str = "") -> None:
-    """Raises if a limit applies here. `name` is the one in `skip_sdks` that lets the call through."""
+    """Raise if a limit applies here. `name` is the one in `skip_sdks` that lets the call through."""
     if not watching() or (name in state.settings.skip_sdks and not state.guards):
         return
     scope, parent = here()

@@ -33,7 +33,10 @@ class Waiting:
         self._moved_at = time.monotonic()
 
     async def show_other_processes(self, budget: Budget, reservations: Sequence[QuotaReservation]) -> None:
-        """The first call that waits for a quota takes an empty hold in its store, so that others leave it a share."""
+        """Take an empty hold in a quota's store, so that other processes leave this one a share.
+
+        Only the first call that waits for the quota does so.
+        """
         if self._ticket is None and budget.queue is not None and budget.queue.has_turn(self.waiter):
             for reservation in reservations:
                 if budget in reservation.budgets:

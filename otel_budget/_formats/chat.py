@@ -18,6 +18,8 @@ _NEW_FIELD_MODELS = re.compile(r"(^|/)(o\d|gpt-[5-9])")
 
 
 class Chat(Api):
+    """Reads and edits OpenAI's Chat Completions, which most hosts also speak."""
+
     stores_context = False
     survey = staticmethod(survey_tools)
     max_fields: tuple[str, ...] = ("max_tokens", "max_completion_tokens")
@@ -116,6 +118,8 @@ class Chat(Api):
 
 
 class Completions(Chat):
+    """Reads and edits OpenAI's older Completions, which takes a prompt in place of messages."""
+
     operation = "text_completion"
     conversation_field = "prompt"
     max_fields = ("max_tokens",)
@@ -153,7 +157,10 @@ def _read_choice(choice: Json, reply: Reply) -> None:
 
 
 def _least_output(body: Json) -> int:
-    """Gateways take a thinking budget under several names, and reject a maximum that is not above it."""
+    """Return the lowest maximum that the request can take.
+
+    Gateways take a thinking budget under several names, and reject a maximum that is not above it.
+    """
     thinking, reasoning = as_object(body.get("thinking")), as_object(body.get("reasoning"))
     budgets = thinking.get("budget_tokens"), reasoning.get("max_tokens"), body.get("thinking_budget")
     return max(max(as_count(budget) or 0 for budget in budgets) + USEFUL_OUTPUT, as_count(body.get("min_tokens")) or 0)

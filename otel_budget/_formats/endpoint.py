@@ -33,6 +33,8 @@ _KEEP_GENERATING = frozenset(("aws.bedrock", "gcp.gemini", "gcp.vertex_ai", "gro
 
 
 class Endpoint(Struct, frozen=True, eq=False):
+    """The host that a request goes to, which decides its prices and the provider that its span names."""
+
     url: str  # without credentials or query
     provider: str  # the value of gen_ai.provider.name
     known: bool  # the host told us the provider; otherwise it is a gateway or a local server
@@ -50,7 +52,7 @@ class Endpoint(Struct, frozen=True, eq=False):
 
     @property
     def fixes_model(self) -> bool:
-        """An Azure deployment in the URL decides the model, whatever the request says."""
+        """Whether the URL decides the model, whatever the request says, as an Azure deployment does."""
         return "/deployments/" in self.url
 
 

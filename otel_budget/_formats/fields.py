@@ -26,7 +26,7 @@ _ERROR_CODE = re.compile(r"[\w.-]{1,64}")
 
 
 def parse_json(content: bytes) -> Any:
-    """What `json.loads` gives, only sooner, or None."""
+    """Parse JSON as `json.loads` does, only faster. Returns None if it is not JSON."""
     try:
         return msgspec.json.decode(content)
     except (

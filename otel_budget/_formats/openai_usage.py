@@ -90,12 +90,12 @@ def read_usage(usage: Json, reply: Reply, generates: bool = True) -> None:
 
 
 def _has_anthropic_names(usage: Json) -> bool:
-    """Then a gateway has passed Anthropic's usage on as it was, with the cache outside the input count."""
+    """Whether a gateway has passed on Anthropic's usage, where the cache is outside the input count."""
     return "cache_read_input_tokens" in usage or "cache_creation_input_tokens" in usage
 
 
 def _add_what_was_left_out(tokens: Tokens, gap: int) -> None:
-    """Hosts differ on whether the input count includes the cache, and the output count the reasoning.
+    """Add the cache to the input count and the reasoning to the output, if the host left them out.
 
     A part was left out if it cannot fit in its count, or if it explains `gap`: what the total has beyond the two.
     """
@@ -135,7 +135,7 @@ def _read_cached_modalities(details: Json, tokens: Tokens) -> None:
 
 
 def _read_deep_research(usage: Json, tokens: Tokens) -> None:
-    """Perplexity bills its reasoning, citations and searches beside the answer, each at a rate of its own."""
+    """Read Perplexity's reasoning, citations and searches, each billed at a rate of its own."""
     citations = as_count(usage.get("citation_tokens")) or 0
     tokens.reasoning = as_count(usage.get("reasoning_tokens")) or 0
     tokens.output += tokens.reasoning + citations
@@ -176,7 +176,7 @@ def survey_tools(request: Request, prompt: Prompt) -> None:
 
 
 def container_fee(tool: Json) -> int:
-    """In nanodollars, or 0 for a tool that needs no container of the provider's."""
+    """Return a tool's fee for a container, in nanodollars, or 0 if it needs none of the provider's."""
     container = as_object(tool.get("container") or tool.get("environment"))
     if tool.get("type") != "code_interpreter" and container.get("type") != "container_auto":
         return 0

@@ -100,7 +100,7 @@ class Prompt(Struct, gc=False):
         self.units = {**(self.units or {}), unit: (self.units or {}).get(unit, 0) + amount}
 
     def add_picture(self, part: Json) -> None:
-        """`part` holds the picture, as bytes, base64 or a URL, and its level of detail, in any wire format."""
+        """Add a picture. `part` holds it as bytes, base64 or a URL, with its level of detail, in any format."""
         self.pictures.append(part)
 
     def add_audio(self, size: int = 0) -> None:
@@ -109,7 +109,7 @@ class Prompt(Struct, gc=False):
         self.add_units("input_audio_tokens", tokens)
 
     def add_document(self, data: object) -> None:
-        """`data` is the file as bytes or base64, or anything else for a file that the provider fetches."""
+        """Add a file, given as bytes or base64. Anything else stands for a file that the provider fetches."""
         if isinstance(data, str | bytes):
             self.documents.append(data)
         else:
@@ -206,7 +206,7 @@ def _strings(value: object) -> Iterator[str | bytes]:
 
 
 def _picture_tokens(part: Json, model: str) -> int:
-    """Each wire format nests a picture in its own way, but the data is always the longest string."""
+    """Estimate a picture's tokens. Each format nests it differently, but its data is the longest string."""
     strings = list(_strings(part))
     detail = next((_DETAILS[text] for text in strings if isinstance(text, str) and text in _DETAILS), "auto")
     return image_tokens(model, picture_size(max(strings, key=len, default="")), detail)

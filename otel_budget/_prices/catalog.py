@@ -124,12 +124,15 @@ def list_rates(url: str, model: str, variant: Variant = (), *, any_host: bool = 
 
 
 def _bedrock_name(name: str) -> str:
-    """A reply names Claude without the vendor in front, and the catalog has few of GovCloud's profiles."""
+    """Return the catalog's name for a model on Bedrock.
+
+    A reply names Claude without the vendor in front, and the catalog has few of GovCloud's profiles.
+    """
     return f"anthropic.{name}" if name.startswith("claude") else name.replace("us-gov.", "")
 
 
 def _find_model(seller: Provider, name: str, providers: list[Provider]) -> ModelInfo | None:
-    """In the seller's own list, or else in those of the vendors that it resells."""
+    """Find a model in the seller's own list, or else in those of the vendors that it resells."""
     vendors = (p for vendor in seller.fallback_model_providers or () for p in providers if p.id == vendor)
     found = (provider.find_model(name) for provider in (seller, *vendors))
     return next((info for info in found if info is not None and not _only_resembles(name, info)), None)

@@ -61,7 +61,7 @@ class Tier:
         self.highest_output = self.output + max(self._reasoning_surcharge, 0)
 
     def cost(self, tokens: Tokens) -> int:
-        """In nanodollars."""
+        """Return what these tokens cost, in nanodollars."""
         picos = self.request + tokens.input * self.input + tokens.output * self.output
         if self._reasoning_surcharge:
             picos += tokens.reasoning * self._reasoning_surcharge
@@ -75,7 +75,7 @@ class Tier:
         return round(sum(amount * self.surcharges.get(unit, 0) for unit, amount in units.items()))
 
     def cache_savings(self, tokens: Tokens) -> int:
-        """In nanodollars. Negative when the premium for writes is larger than the discount on reads."""
+        """Return what caching saved, in nanodollars. It is negative if writes cost more than reads saved."""
         return round(self._cache_savings(tokens) / 1000)
 
     def _cache_savings(self, tokens: Tokens) -> int:

@@ -71,7 +71,10 @@ _REGION = r"[.:]([a-z]{2}-(?:gov-)?[a-z]+-\d)[.:]"
 
 
 def scale_for(url: str, model: str, seller: str, listed_as: str) -> Decimal:
-    """`model` is the name as it was sent, and `listed_as` its id in the catalog."""
+    """Return the factor by which a region's token prices differ from the list's.
+
+    `model` is the name as it was sent, and `listed_as` its id in the catalog.
+    """
     if seller == "aws":
         scales = _on_bedrock(_bedrock_region(url, model))
         listed_as = re.sub(r"^(global|regional)\.", "", listed_as)
@@ -81,7 +84,7 @@ def scale_for(url: str, model: str, seller: str, listed_as: str) -> Decimal:
 
 
 def _bedrock_region(url: str, model: str) -> str:
-    """Bedrock bills at the region that is called, wherever a profile then routes the call."""
+    """Return the region that is called. Bedrock bills at its prices, wherever a profile routes the call."""
     host = re.match(BEDROCK_HOST, url)
     if named := re.search(_REGION, host[0] if host else model):
         return named[1]

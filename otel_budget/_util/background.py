@@ -41,12 +41,12 @@ class GreenSafeQueue(Generic[T]):
         while True:
             with suppress(IndexError):
                 return self._items.popleft()
-            bell = threading.Lock() if in_greenlet() else _lock_at_import()
-            bell.acquire()
-            self._sleepers.append(bell)
+            wakeup = threading.Lock() if in_greenlet() else _lock_at_import()
+            wakeup.acquire()
+            self._sleepers.append(wakeup)
             if self._items:  # one came before there was anyone to wake
                 self._wake_one()
-            bell.acquire()
+            wakeup.acquire()
 
     def _wake_one(self) -> None:
         with suppress(IndexError):
@@ -102,14 +102,14 @@ class Worker:
 
 
 class GarbageWatch:
-    """The cycle collector can run a finalizer while this thread holds any lock, ours or the SDK's.
+    """Moves a finalizer's work to another thread while the cycle collector runs.
 
-    So work that takes locks moves to another thread during a collection.
+    The collector can run a finalizer while this thread holds any lock, ours or the SDK's.
     """
 
     def __init__(self) -> None:
         self._collecting_thread: int | None = None
-        self._patient = True
+        self._waits_for_worker = True
         self._worker = Worker("finalizer")
 
     def start(self) -> None:
@@ -122,12 +122,12 @@ class GarbageWatch:
     def run_safely(self, job: Callable[..., object], *args: object) -> None:
         if self._collecting_thread is None or self._collecting_thread != threading.get_ident():
             job(*args)
-        elif not self._worker.submit(lambda: job(*args)).acquire(timeout=0.1 if self._patient else 0):
-            self._patient = False  # this thread probably holds what the worker needs
+        elif not self._worker.submit(lambda: job(*args)).acquire(timeout=0.1 if self._waits_for_worker else 0):
+            self._waits_for_worker = False  # this thread probably holds what the worker needs
 
     def _on_collection(self, phase: str, _info: dict[str, int]) -> None:
         self._collecting_thread = threading.get_ident() if phase == "start" else None
-        self._patient = True
+        self._waits_for_worker = True
 
 
 def after_fork(reset: Callable[[], object]) -> None:

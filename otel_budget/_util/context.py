@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 
 def reset(variable: ContextVar[T], token: Token[T]) -> bool:
-    """Returns False if the coroutine was dropped, and is being collected in some other context."""
+    """Reset a variable. Returns False if the coroutine was dropped, and is being collected in another context."""
     try:
         variable.reset(token)
     except ValueError:

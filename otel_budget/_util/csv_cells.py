@@ -8,7 +8,10 @@ _FORMULA_STARTS = "=", "+", "-", "@"
 
 
 def csv_cell(value: object) -> object:
-    """Dollars are written to the nanodollar with no exponent, and text that would run as a formula stays text."""
+    """Format a value for CSV.
+
+    Dollars are written to the nanodollar with no exponent, and text that would run as a formula stays text.
+    """
     if isinstance(value, float):
         return f"{value:.9f}".rstrip("0").rstrip(".")
     if not isinstance(value, str | list):

@@ -18,8 +18,8 @@ _MOST_NOTICES = 1000
 class guard(Struct, gc=False):
     """Logs an exception in its `with` block, and lets the caller's work go on.
 
-    It is for telemetry and housekeeping only. Code that enforces a limit handles its own faults, by refusing the call
-    or charging its hold.
+    It is for telemetry and housekeeping, and for reading a reply, which is charged an estimate if that fails. Code that
+    enforces a limit handles its own faults, by refusing the call or charging its hold.
     """
 
     doing: str

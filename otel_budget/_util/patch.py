@@ -75,7 +75,10 @@ def _imported(name: str, module: Any) -> None:
 
 
 def for_both(wrapper: Callable[..., Any]) -> tuple[Wrapper, Wrapper]:
-    """For a sync and for an async client, from a wrapper whose first argument says which. Index it by that."""
+    """Return a wrapper for a sync client and one for an async client, in that order.
+
+    The first argument of `wrapper` says whether the client is async.
+    """
     return partial(wrapper, False), partial(wrapper, True)
 
 
@@ -85,7 +88,10 @@ def without_our_wrapper(method: Any) -> Any:
 
 
 def unpatch_all() -> None:
-    """A wrapper that someone else has wrapped since stays where it is, and passes calls through."""
+    """Remove our wrappers.
+
+    A wrapper that someone else has wrapped since stays where it is, and passes calls through.
+    """
     _awaited.clear()
     for (owner, name), (ours, original) in list(_patches.items()):
         if vars(owner).get(name) is ours:

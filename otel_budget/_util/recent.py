@@ -10,7 +10,10 @@ V = TypeVar("V")
 
 
 class Recent(OrderedDict[K, V]):
-    """Takes no lock: each step is one atomic call, and a race at worst forgets an entry early."""
+    """A dict that keeps only its latest `size` entries.
+
+    It takes no lock: each step is one atomic call, and a race at worst forgets an entry early.
+    """
 
     def __init__(self, size: int = 10_000) -> None:
         super().__init__()

@@ -35,12 +35,15 @@ def form_of(texts: Iterable[tuple[str, Any]], files: Iterable[Any]) -> Form:
 
 
 def is_other_content(content_type: str) -> bool:
-    """No model API takes such a body. It may be huge or have no end, so we do not read it."""
+    """Whether no model API takes a body of this type. It may be huge or endless, so we do not read it."""
     return _OTHER_CONTENT.match(content_type) is not None
 
 
 def parse_form(content: bytes, content_type: str) -> Form:
-    """The `email` package gets only the headers, since it takes a second for every 20 MB of a file."""
+    """Read a multipart body.
+
+    The `email` package gets only the headers, since it takes a second for every 20 MB of a file.
+    """
     import email
 
     boundary = email.message_from_string(f"Content-Type: {content_type}").get_boundary()
@@ -56,7 +59,7 @@ def parse_form(content: bytes, content_type: str) -> Form:
 
 
 def decompress(content: bytes, encoding: str) -> bytes:
-    """By a Content-Encoding. What cannot be unpacked gives no bytes, and is left for its client to complain of."""
+    """Undo a Content-Encoding. What cannot be unpacked gives no bytes, and is left for its client to report."""
     if not encoding:
         return content
     import urllib3
@@ -68,7 +71,10 @@ def decompress(content: bytes, encoding: str) -> bytes:
 
 
 def with_edits(content: bytes, sent: Json, edits: Json) -> bytes:
-    """`sent` is `content`, parsed. New fields are appended, which leaves the caller's bytes as they were."""
+    """Return the JSON body with our edits.
+
+    `sent` is `content`, parsed. New fields are appended, which leaves the caller's bytes as they were.
+    """
     if not edits:
         return content
     if sent and edits.keys().isdisjoint(sent):
@@ -128,7 +134,7 @@ def _may_be_json_or_form(content: bytes | bytearray) -> bool:
 
 
 def as_bytes(body: Any) -> bytes | None:
-    """A body that is all there, and can be sent any number of times."""
+    """Return a body as bytes, if it is all in memory and can be sent any number of times."""
     if isinstance(body, str):
         return body.encode(errors="surrogatepass")
     return bytes(body) if isinstance(body, bytes | bytearray | memoryview) else None

@@ -39,11 +39,11 @@ class HttpRequest:
     body_error: Exception | None = None  # why `read` got no body
 
     def header(self, name: str) -> str:
-        """The value, or an empty string. `name` is in lower case."""
+        """Return a request header's value, or an empty string. `name` is in lower case."""
         return self.headers().get(name, "")
 
     def headers(self) -> Mapping[str, str]:
-        """With names in lower case."""
+        """Return the request's headers, with names in lower case."""
         raise NotImplementedError
 
     def content_at_hand(self) -> bytes | None:
@@ -51,7 +51,7 @@ class HttpRequest:
         raise NotImplementedError
 
     def form_at_hand(self) -> Form | None:
-        """The same, for a multipart body that the library has not yet turned into bytes."""
+        """Return a multipart body that the library has not yet turned into bytes, if there is one."""
         return None
 
     async def read_body(self) -> bytes | Form | None:
@@ -78,7 +78,7 @@ class HttpRequest:
         return status
 
     def response_headers(self, response: Any) -> Mapping[str, str]:
-        """In a mapping that ignores case."""
+        """Return the response's headers, in a mapping that ignores case."""
         headers: Mapping[str, str] = response.headers
         return headers
 
@@ -87,14 +87,14 @@ class HttpRequest:
         return None
 
     async def read(self, response: Any) -> tuple[Any, bytes]:
-        """A response that the caller can read as if we had not, and its body, decompressed.
+        """Read the body. Returns a response that the caller can still read, and the body, decompressed.
 
         If the body breaks off, this sets `body_error`, which the caller meets when it reads the response.
         """
         raise NotImplementedError
 
     async def watch(self, response: Any, reader: StreamReader) -> Any:
-        """A response whose body goes through the reader as the caller reads it."""
+        """Return a response whose body goes through the reader as the caller reads it."""
         raise NotImplementedError
 
     async def deliver(self, response: Any) -> Any:

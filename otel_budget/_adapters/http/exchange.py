@@ -39,7 +39,7 @@ _ATTEMPT: ContextVar[object] = ContextVar("otel_budget_attempt", default=None)  
 
 
 def may_matter(method: str, target: str) -> bool:
-    """False for nearly all requests that are not model calls, and quickly."""
+    """Whether this may be a model call. It quickly rules out nearly all other requests."""
     return (method == "POST" and inside_sdk() is not None) or may_have_route(method, target)
 
 
@@ -193,7 +193,7 @@ class Exchange(UpperLayer):
         return not body or target.is_model_host or looks_like_model_request(target, body)
 
     async def send_below(self, request: HttpRequest) -> Any:
-        """One attempt of a transport that may make several. Each that may be billed has a hold of its own."""
+        """Send one attempt of a transport that may make several. Each that may be billed has a hold of its own."""
         call = self.call
         is_ours = request.can_be_rewritten and request.content_at_hand() == self._content_handed_down()
         if request.earlier_error is not None:
@@ -235,7 +235,7 @@ class Exchange(UpperLayer):
             self.body = with_length(body.fields, body.file) if is_audio and body.file is not None else body.fields
 
     def _resume(self, sdk: SdkCall) -> Receiver | None:
-        """The call of the request that an SDK is repeating."""
+        """Take up the call whose request the SDK is repeating, if this is such a request."""
         if sdk.cut_answer is not None and sdk.cut_answer.stop is not None:  # its middleware goes on after a cut answer
             sdk.cut_answer.stop.response = sdk.cut_answer.document
             raise sdk.cut_answer.stop
@@ -251,7 +251,7 @@ class Exchange(UpperLayer):
         return receiver
 
     def _open(self, may_wait: bool, is_retry: bool = False) -> Receiver | None:
-        """None if we failed to read the request, and no limit needs us to."""
+        """Open the call. Returns None if we failed to read the request, and no limit needs us to."""
         if isinstance(self._target.route.kind, UncountedSession):
             refuse_uncounted("a live session for a browser or a telephone line", LIVE_APIS)
             return None

@@ -24,7 +24,7 @@ _FRAMING_HEADERS = "content-encoding", "content-length"
 
 
 def install(module_name: str) -> None:
-    """The client is where a mock transport can be seen, and the transport is where retries can."""
+    """Hook the client, where a mock transport can be seen, and the transport, where retries can."""
     httpx = sys.modules[module_name]
     decorate(httpx.Client, "send", partial(_around_send, httpx))
     decorate(httpx.AsyncClient, "send", partial(_around_async_send, httpx))
@@ -208,7 +208,10 @@ class HttpxRequest(HttpRequest):
 
 
 def _iter_bytes(reference: weakref.ref[Any], name: str, iterate: Any, chunk_size: int | None = None) -> Any:
-    """It refers to the response weakly, so that one which is dropped is freed, and its call ended, at once."""
+    """Stand in for the response's `iter_bytes` or `aiter_bytes`.
+
+    It refers to the response weakly, so that one which is dropped is freed, and its call ended, at once.
+    """
     response: Any = reference()
     vars(response).pop(name, None)  # which could not be pickled
     if chunk_size is not None or response.is_closed or response.is_stream_consumed:
@@ -240,7 +243,7 @@ async def _aiter_plain(response: Any) -> AsyncIterator[bytes]:
 
 
 def _name_request(error: Any, response: Any) -> None:
-    """httpx's own errors name their request."""
+    """Put the request on an error of httpx's, as httpx itself does."""
     if isinstance(getattr(type(error), "request", None), property):
         error.request = response.request
 

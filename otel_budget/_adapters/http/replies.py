@@ -20,7 +20,10 @@ _MEDIA = "audio/", "video/", "image/"
 
 
 async def receive(request: HttpRequest, response: Any, receiver: Receiver, streams: bool, reads_headers: bool) -> Any:
-    """Returns the response for the caller. `streams` says that the request asked for a stream."""
+    """Show the body to the receiver, and return the response for the caller.
+
+    `streams` says that the request asked for a stream.
+    """
     answer = receiver.answer
     content = None if streams else request.content_if_read(response)
     if content is None or not content.startswith(b"{"):

@@ -95,12 +95,12 @@ class SdkCall:
         raise stop
 
     def lend(self, response: Any, document: Any) -> None:
-        """Until the method returns, the response's `json()` gives the document that we have already parsed."""
+        """Make the response's `json()` give the document that we have already parsed, until the method returns."""
         if self._lent_to is None and type(response.json) is MethodType:
             response.json, self._lent_to = lambda: document, response
 
     def end_failed(self, error: BaseException | None) -> None:
-        """The SDK will not repeat the request that failed."""
+        """End the call of a failed request, once it is clear that the SDK will not repeat it."""
         if self.failed is not None:
             receiver, self.failed = self.failed.receiver, None
             receiver.finish(error)
