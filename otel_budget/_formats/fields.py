@@ -29,11 +29,8 @@ def parse_json(content: bytes) -> Any:
     """Parse JSON as `json.loads` does, only faster. Returns None if it is not JSON."""
     try:
         return msgspec.json.decode(content)
-    except (
-        ValueError,
-        RecursionError,
-    ):  # json also takes a BOM, NaN, and the half of a surrogate pair that ends a cut answer
-        try:
+    except (msgspec.DecodeError, ValueError, RecursionError):
+        try:  # json also takes a BOM, NaN, and half of a surrogate pair, which cut answers end in
             return json.loads(content)
         except (ValueError, RecursionError):
             return None
