@@ -100,6 +100,12 @@ def test_a_call_writes_as_few_pages_among_many_accounts_as_among_few(store, path
         assert 4 * users <= pages_written(accounts) <= 4 * users + 2
 
 
+def test_a_new_file_has_small_pages(store, path):
+    store.read([])
+    with outsider(path) as database:
+        assert database.execute("PRAGMA page_size").fetchone() == (1024,)
+
+
 def test_two_names_with_one_checksum_are_two_accounts(store):
     accounts = [USER._replace(key=key) for key in ("plumless", "buckeroo")]
     assert len({zlib.crc32(f"shop\tday\t{account.key}\t86400\t".encode()) for account in accounts}) == 1

@@ -203,8 +203,9 @@ class SqliteFile:
 
     def _prepare(self, cursor: sqlite3.Cursor) -> None:
         if self._stored_version(cursor) is None:
+            # A step logs each page that it changes. The size is fixed by the first write lock, so it comes first.
+            cursor.execute("PRAGMA page_size = 1024")
             self._remove_stale_index(cursor)
-            cursor.execute("PRAGMA page_size = 1024")  # a step logs each page that it changes
         if cursor.execute("PRAGMA journal_mode = WAL").fetchone() != ("wal",):
             raise sqlite3.OperationalError("its file system does not support write-ahead logging")
         for setting in _SETTINGS:
