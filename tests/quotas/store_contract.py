@@ -142,7 +142,8 @@ class StoreContract:
         return connect()
 
     def test_a_hold_becomes_its_real_amount(self, store, connect):
-        assert store.reserve("h", [USER], Amount(60, 7, 1), lease=LONG) == (True, [Balance(0, 0, 1, 60, 7, 1, 1, 1)])
+        assert store.reserve("h", [USER], Amount(60, 7, 1), lease=LONG) == (True, [Balance()])
+        assert store.read([USER]) == [Balance(0, 0, 1, 60, 7, 1, 1, 1)]
         assert store.settle("h", [USER], Amount(25, 3, 1)) == [Balance(25, 3, 1)]
         store.close()
         assert connect().read([USER, SERVICE]) == [Balance(25, 3, 1), Balance()]
@@ -169,10 +170,7 @@ class StoreContract:
 
     def test_repeated_steps_count_once(self, store):
         for _ in range(2):
-            assert store.reserve("h", [USER], Amount(100, 0, 1), lease=LONG) == (
-                True,
-                [Balance(0, 0, 1, 100, 0, 1, 1, 1)],
-            )
+            assert store.reserve("h", [USER], Amount(100, 0, 1), lease=LONG) == (True, [Balance()])
         for _ in range(2):
             store.settle("h", [USER], Amount(10, 0, 1))
             store.settle("never reserved", [USER], Amount(5))
@@ -190,10 +188,8 @@ class StoreContract:
     def test_an_account_named_twice_meets_both_limits_and_pays_once(self, store):
         twice = [USER._replace(max_cost=50), USER]
         assert not store.reserve("h", twice, Amount(51), lease=LONG)[0]
-        assert store.reserve("h", twice, Amount(50), lease=LONG) == (
-            True,
-            [Balance(held_cost=50, busy_holds=1, calls_in_flight=1)] * 2,
-        )
+        assert store.reserve("h", twice, Amount(50), lease=LONG) == (True, [Balance()] * 2)
+        assert store.read([USER]) == [Balance(held_cost=50, busy_holds=1, calls_in_flight=1)]
         assert store.settle("h", twice, Amount(20)) == [Balance(20)] * 2
 
     def test_an_expired_hold_is_charged_and_a_late_settle_corrects_it(self, store):
@@ -340,8 +336,10 @@ class StoreContract:
                 ["reserve", "settle", "busy", "idle", "expired", "reset", "clean_up", "grant"], [9, 7, 1, 2, 3, 2, 1, 1]
             )[0]
             if action == "reserve":
-                answer = model.reserve(hold, accounts, amount, half), [model.balance(account) for account in accounts]
-                assert store.reserve(hold, accounts, amount, lease=LONG, expected=half) == answer
+                held = model.reserve(hold, accounts, amount, half)
+                balances = [model.balance(account) for account in accounts]
+                balances = [balance.without(amount) for balance in balances] if held else balances
+                assert store.reserve(hold, accounts, amount, lease=LONG, expected=half) == (held, balances)
             elif action == "grant":
                 grant = str(rng.randrange(8)), accounts[0], amount.cost
                 assert store.grant(*grant) == model.grant(*grant)

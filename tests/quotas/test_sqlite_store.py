@@ -84,7 +84,7 @@ def test_the_log_stays_bounded_under_eight_writers_that_never_clean_up(store, pa
     assert store.read([SERVICE]) == [Balance(20_000)]
 
 
-def test_a_call_writes_as_few_pages_among_many_accounts_as_among_few(store, path):
+def test_a_lone_call_writes_two_pages_among_many_accounts_as_among_few(store, path):
     def pages_written(accounts):
         store.settle(f"open {len(accounts)}", accounts, Amount(1))
         store.clean_up()
@@ -97,7 +97,7 @@ def test_a_call_writes_as_few_pages_among_many_accounts_as_among_few(store, path
 
     for users in (10, 1000):
         accounts = [SERVICE._replace(key=str(n), max_cost=None) for n in range(users)]
-        assert 4 * users <= pages_written(accounts) <= 4 * users + 2
+        assert 2 * users <= pages_written(accounts) <= 2 * users + 2
 
 
 def test_a_new_file_has_small_pages(store, path):

@@ -73,8 +73,7 @@ class QuotaReservation:
         else:
             self._hold_id = None
         for position, balance in enumerate(balances):
-            others = balance.without(amount) if held else balance
-            self.budgets[position] = self.budgets[position].with_balance(others, asking=hold)
+            self.budgets[position] = self.budgets[position].with_balance(balance, asking=hold)
         self.answered = True
         return held
 

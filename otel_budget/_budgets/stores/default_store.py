@@ -40,7 +40,7 @@ class DefaultStore:
         if held:
             held, of_own = self._own.reserve(hold, own, amount, lease=lease, expected=expected, wait=wait)
             if not held:
-                of_shared = self._traces.settle(hold, shared, Amount(), wait=wait)
+                self._traces.settle(hold, shared, Amount(), wait=wait)
         else:
             of_own = self._own.read(own, wait=wait)
         return held, _in_order(accounts, of_shared, of_own)

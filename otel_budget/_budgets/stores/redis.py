@@ -43,7 +43,8 @@ class RedisStore:
             raise WouldBlock
         name, amounts = self._names.hold(hold), _words(amount + (expected or amount)[:2])
         verdict, *rows = self._script.run("reserve", name, amounts, _milliseconds(lease), *self._terms(accounts))
-        return verdict == "held", list(map(_balance, rows))
+        held = verdict == "held"
+        return held, [_balance(row).without(amount) if held else _balance(row) for row in rows]
 
     def settle(
         self, hold: str, accounts: Sequence[Account], amount: Amount, *, job: Job | None = None, wait: bool = True

@@ -11,6 +11,7 @@ from typing import TypeVar
 
 from otel_budget._budgets.stores.names import SETTLED_COUNT, Names
 from otel_budget._budgets.stores.sqlite_file import SqliteFile
+from otel_budget._budgets.stores.sqlite_inline import InlineHolds
 from otel_budget._budgets.stores.sqlite_rows import HoldRow
 from otel_budget._budgets.stores.sqlite_transaction import Transaction
 from otel_budget._budgets.stores.store import Account, Amount, Balance, Job, Renewal
@@ -28,6 +29,7 @@ class SqliteStore:
         self._file = SqliteFile(self.path)
         # Only the process that made a hold settles it, so memory can spare the file a read and two writes.
         self._open_holds: Recent[str, tuple[HoldRow, Sequence[Account]]] = Recent()
+        self._inline = InlineHolds(self._names)
         self._settled: Recent[str, None] = Recent(SETTLED_COUNT)
 
     def reserve(
@@ -41,10 +43,13 @@ class SqliteStore:
         wait: bool = True,
     ) -> tuple[bool, list[Balance]]:
         def work(transaction: Transaction) -> tuple[bool, list[Balance]]:
-            names = list(map(self._names.account, accounts))
             if hold in self._settled:
-                return False, transaction.read(names, accounts)
-            name = self._names.hold(hold)
+                return False, transaction.read(list(map(self._names.account, accounts)), accounts)
+            if hold not in self._open_holds and (
+                balances := self._inline.reserve(transaction, hold, accounts, amount, expected or amount, lease)
+            ):
+                return True, balances
+            name, names = self._names.hold(hold), list(map(self._names.account, accounts))
             held, balances = transaction.reserve(name, names, accounts, amount, expected or amount, lease)
             if held is not None and held.state == "busy" and len(set(names)) == len(names):
                 self._open_holds.put(hold, (held, accounts))
@@ -55,9 +60,17 @@ class SqliteStore:
     def settle(
         self, hold: str, accounts: Sequence[Account], amount: Amount, *, job: Job | None = None, wait: bool = True
     ) -> list[Balance]:
+        def note_settled() -> None:
+            self._settled.put(hold, None)
+            self._inline.open.pop(hold, None)
+
         def work(transaction: Transaction) -> list[Balance]:
-            transaction.on_commit = lambda: self._settled.put(hold, None)
+            transaction.on_commit = note_settled
             held, held_on = self._open_holds.pop(hold, (None, None))
+            if hold in self._inline.open:
+                if not job and (balances := self._inline.settle(transaction, hold, accounts, amount)):
+                    return balances
+                held, held_on = self._inline.move_to_table(transaction, hold)
             if held and held_on == accounts and not job and (balances := transaction.settle_unchanged(held, amount)):
                 return balances
             names = list(map(self._names.account, accounts))
@@ -66,7 +79,7 @@ class SqliteStore:
             named_job = job and job._replace(id=self._names.job(job.id))
             return transaction.settle(self._names.hold(hold), names, accounts, amount, named_job)
 
-        return self._file.run(work, wait, recreate=hold not in self._open_holds)
+        return self._file.run(work, wait, recreate=hold not in self._inline.open and hold not in self._open_holds)
 
     def conclude(
         self, job: str, amount: Amount, step: str, *, wait: bool = True
@@ -75,8 +88,13 @@ class SqliteStore:
         return self._file.run(lambda transaction: transaction.conclude(name, amount), wait, recreate=False)
 
     def renew(self, holds: Mapping[str, Renewal], *, lease: float) -> None:
-        if named := {self._names.hold(hold): renewal for hold, renewal in holds.items()}:
-            self._file.run(lambda transaction: transaction.renew(named, lease), recreate=False)
+        def work(transaction: Transaction) -> None:
+            for hold in holds.keys() & self._inline.open.keys():
+                self._inline.move_to_table(transaction, hold)
+            transaction.renew({self._names.hold(hold): renewal for hold, renewal in holds.items()}, lease)
+
+        if holds:
+            self._file.run(work, recreate=False)
 
     def grant(self, grant_id: str, account: Account, cost: int) -> tuple[bool, Balance]:
         grant, name = self._names.grant(grant_id, account), self._names.account(account)

@@ -140,7 +140,8 @@ class SqliteFile:
                 self._data_version = data_version
             result = work(transaction)
             if commit:
-                transaction.save()
+                if transaction.rows:
+                    transaction.save()
                 cursor.execute("COMMIT")
         except BaseException:
             self._roll_back(cursor)

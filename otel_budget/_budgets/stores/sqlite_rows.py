@@ -31,7 +31,9 @@ TO_FORMAT_2 = (
     "UPDATE meta SET version = 2",
 )
 # In columns, numbers take as many bytes as they need. A row that grew would split its page, and so write several.
-_SUMS = struct.Struct("<6q2id4qi5q")
+_SUMS = struct.Struct("<6q2id4qi5q80p")
+_INLINE_HOLD = struct.Struct("<d5q")  # its name follows
+_MOST_INLINE_BYTES = 79
 _FORMAT_1_SUMS = struct.Struct("<6q2id4q")
 _NO_LIMIT = -1
 _LARGEST = 2**63 - 1
@@ -50,10 +52,24 @@ class HoldRow(NamedTuple):
     expected_cost: int  # what is charged when it expires
     expected_tokens: int
 
+    @classmethod
+    def from_inline(cls, packed: bytes, account: str) -> HoldRow:
+        deadline, cost, tokens, turns, expected_cost, expected_tokens = _INLINE_HOLD.unpack_from(packed)
+        name = account.partition("\t")[0] + packed[_INLINE_HOLD.size :].decode()
+        return cls(name, "busy", deadline, cost, tokens, turns, account, expected_cost, expected_tokens)
+
+
+def inline_hold(name: str, account: str, deadline: float, amount: Amount, expected: Amount) -> bytes | None:
+    """A new hold as its account's row keeps it, or None if it is too long. Both names start with the same service."""
+    cost, tokens, turns = amount
+    numbers = _INLINE_HOLD.pack(deadline, cost, tokens, turns, expected.cost, expected.tokens)
+    packed = numbers + name.removeprefix(account.partition("\t")[0]).encode()
+    return packed if len(packed) <= _MOST_INLINE_BYTES else None
+
 
 @dataclass(slots=True)
 class AccountRow:
-    """An account. It carries the totals of its holds, so that a step costs the same however many there are."""
+    """An account. It has the totals of its holds, so that a step costs the same however many there are."""
 
     cost: int = 0
     tokens: int = 0
@@ -74,6 +90,7 @@ class AccountRow:
     starts_at: int = 0
     ends_at: int = 0  # as it was when the window opened
     resets_at: int = 0  # later than that, if the key's reset day or time zone has changed since
+    inline_hold: bytes = b""  # see `InlineHolds`; it is not in the totals
     rowid: int | None = None  # None until it is stored
     kept_longer: bool = False
     changed: bool = False
@@ -113,6 +130,7 @@ class AccountRow:
             self.starts_at,
             self.ends_at,
             self.resets_at,
+            self.inline_hold,
         )
 
     def limits(self) -> list[int | None]:

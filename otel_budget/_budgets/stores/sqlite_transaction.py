@@ -25,7 +25,6 @@ _STORE_ACCOUNT = (
     "REPLACE INTO accounts (rowid, name, keep_until, sums) "
     "VALUES (coalesce(?1, (SELECT ?2 WHERE NOT EXISTS (SELECT 1 FROM accounts WHERE rowid = ?2))), ?3, ?4, ?5)"
 )
-_ADD_HOLD = "INSERT OR IGNORE INTO holds VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)"
 _ACCOUNTS_BETWEEN = "SELECT name, sums, rowid FROM accounts WHERE name > ? AND name < ? ORDER BY name"
 
 
@@ -38,7 +37,7 @@ class Transaction:
         self.sql = cursor.execute
         self.now = 0.0
         self.rows: dict[str, AccountRow] = {}  # those that this step has read
-        self.cached: dict[str, AccountRow] = {}  # as last saved, so that a key's next step needs no read
+        self.cached: dict[str, AccountRow] = {}  # as the file has them, so that a key's next step needs no read
         self.on_commit: Callable[[], None] | None = None  # runs before the next step can start
 
     def forget(self) -> None:
@@ -57,31 +56,31 @@ class Transaction:
     def reserve(
         self, hold: str, names: list[str], accounts: Sequence[Account], amount: Amount, expected: Amount, lease: float
     ) -> tuple[HoldRow | None, list[Balance]]:
+        """Returns the hold if it fitted or was there already, and the balances without it."""
         rows = self._open_windows(names, accounts)
-        fits = True
+        fits, balances = True, []
         for position, row in enumerate(rows):
             row.update_terms(accounts[position])
             fits = fits and row.admits(accounts[position], amount)
+            balances.append(row.balance())
         cost, tokens, turns = amount
         held_on = names[0] if len(names) == 1 else "\n".join(dict.fromkeys(names))
         new = HoldRow(hold, "busy", self.now + lease, cost, tokens, turns, held_on, expected.cost, expected.tokens)
-        if fits and self.sql(_ADD_HOLD, new).rowcount:
-            self._add_to_accounts(new, +1)
-            return new, list(map(AccountRow.balance, rows))
-        return self._hold(hold), list(map(AccountRow.balance, rows))
+        if fits and self._add_hold(new):
+            return new, balances
+        earlier = self._hold(hold)
+        return earlier, [balance.without(amount) for balance in balances] if earlier else balances
 
     def settle_unchanged(self, hold: HoldRow, amount: Amount) -> list[Balance] | None:
-        """Settle a hold that is still as this process made it, with fewer statements. Else do nothing."""
+        """Settle a hold that is still as this process made it, with fewer statements. Returns None if it is not."""
         rows = self._current(hold.accounts.splitlines())
         unchanged = "DELETE FROM holds WHERE name = ? AND state = 'busy' AND accounts = ?"  # a reset can take some off
         if not self.sql(unchanged, (hold.name, hold.accounts)).rowcount:
             return None
-        balances = []
         for row in rows:
             row.add_hold(hold, -1)
-            row.spend(amount.cost, amount.tokens, amount.turns)
-            balances.append(row.balance())
-        return balances
+            row.spend(*amount)
+        return list(map(AccountRow.balance, rows))
 
     def settle(
         self, hold: str, names: list[str], accounts: Sequence[Account], amount: Amount, job: Job | None
@@ -97,9 +96,7 @@ class Transaction:
             if job is not None:
                 cost, tokens, turns = job.worst_case
                 held_on = "\n".join(dict.fromkeys(self._release(job.id) + names))
-                new = HoldRow(job.id, "job", self.now + job.lease, cost, tokens, turns, held_on, cost, tokens)
-                self.sql(_ADD_HOLD, new)
-                self._add_to_accounts(new, +1)
+                self._add_hold(HoldRow(job.id, "job", self.now + job.lease, cost, tokens, turns, held_on, cost, tokens))
         return list(map(AccountRow.balance, rows))
 
     def conclude(self, job: str, amount: Amount) -> list[tuple[Account, Balance]] | None:
@@ -152,19 +149,16 @@ class Transaction:
 
     def delete_old(self) -> bool:
         """Delete a batch of each kind of record that is too old. Returns whether there may be more."""
-        self._expire()
-        self.save()
+        select = "SELECT name, sums, rowid FROM accounts WHERE keep_until < ? LIMIT ?"
+        accounts = self._select(select, self.now, _BATCH)
         self.sql("DELETE FROM holds WHERE state = 'expired' AND deadline < ?", (self.now - EXPIRED_HOLD_SECONDS,))
         self.sql("DELETE FROM grants WHERE keep_until < ?", (self.now,))
-        select = "SELECT name, sums, rowid FROM accounts WHERE keep_until < ? LIMIT ?"
-        accounts = self.sql(select, (self.now, _BATCH)).fetchall()
-        for name, sums, rowid in accounts:
-            row = AccountRow.unpacked(name, sums, rowid)
+        for name, row in accounts.items():
             if row.holds or row.keep_until >= self.now:  # a call still runs in it, or it is a month in format 1
                 later = max(row.keep_until, int(self.now) + 60)
-                self.sql("UPDATE accounts SET keep_until = ? WHERE rowid = ?", (later, rowid))
+                self.sql("UPDATE accounts SET keep_until = ? WHERE rowid = ?", (later, row.rowid))
             else:
-                self.sql("DELETE FROM accounts WHERE rowid = ?", (rowid,))
+                self.sql("DELETE FROM accounts WHERE rowid = ?", (row.rowid,))
                 self.cached.pop(name, None)
         settled = self.sql(
             "DELETE FROM settled WHERE at < ? AND number <= "
@@ -177,29 +171,43 @@ class Transaction:
         self.sql("UPDATE meta SET paused_at = ?", (self.now,))
 
     def save(self) -> None:
+        """Write the accounts that this step has changed."""
         for name, row in self.rows.items():
-            if not row.changed:
-                continue
-            sums = bytearray(row.packed())  # sqlite3 binds this type at once, but looks for an adapter for bytes
-            if not row.kept_longer and row.rowid is not None:
-                self.sql("UPDATE accounts SET sums = ? WHERE rowid = ?", (sums, row.rowid))
-                row.changed, self.cached[name] = False, row
-            else:
-                self.sql(_STORE_ACCOUNT, (row.rowid, crc32(name.encode()), name, row.keep_until, sums))
+            if row.changed and (row.kept_longer or row.rowid is None):
+                self.sql(_STORE_ACCOUNT, (row.rowid, crc32(name.encode()), name, row.keep_until, row.packed()))
+            elif row.changed:
+                self.update_row(name, row)
         self.rows.clear()
-        if len(self.cached) > _MOST_CACHED:
-            self.cached.clear()
 
-    def _load(self, name: str) -> AccountRow:
-        if (row := self.cached.pop(name, None)) is not None:
-            self.rows[name] = row
-            return row
+    def update_row(self, name: str, row: AccountRow) -> None:
+        """Overwrite a stored account's sums, which changes no index."""
+        # sqlite3 binds a bytearray at once, but looks for an adapter for bytes.
+        self.sql("UPDATE accounts SET sums = ? WHERE rowid = ?", (bytearray(row.packed()), row.rowid))
+        row.changed, self.cached[name] = False, row
+
+    def read_row(self, name: str) -> AccountRow:
+        """Read an account into the cache. One that is not stored is empty."""
         hint = crc32(name.encode())
         found = (
             self.sql("SELECT sums, rowid FROM accounts WHERE rowid = ? AND name = ?", (hint, name)).fetchone()
             or self.sql("SELECT sums, rowid FROM accounts WHERE name = ?", (name,)).fetchone()
         )
-        row = self.rows[name] = AccountRow.unpacked(name, *found) if found else AccountRow()
+        if len(self.cached) >= _MOST_CACHED:
+            self.cached.clear()
+        row = self.cached[name] = AccountRow.unpacked(name, *found) if found else AccountRow()
+        return row
+
+    def row(self, name: str) -> AccountRow:
+        """An account for this step to use. `save` writes it if it changes."""
+        return self.rows.get(name) or self._use(name, self.cached.get(name) or self.read_row(name))
+
+    def _use(self, name: str, row: AccountRow) -> AccountRow:
+        """Add an account to this step. Its inline hold moves to the table, so that no step needs a case for those."""
+        self.cached.pop(name, None)
+        self.rows[name] = row
+        if row.inline_hold:
+            hold, row.inline_hold = HoldRow.from_inline(row.inline_hold, name), b""
+            self._add_hold(hold)
         return row
 
     def _open_windows(self, names: list[str], accounts: Sequence[Account]) -> list[AccountRow]:
@@ -219,7 +227,7 @@ class Transaction:
         """These accounts, with their expired holds charged."""
         rows = []
         for name in names:
-            rows.append(row := self.rows.get(name) or self._load(name))
+            rows.append(row := self.row(name))
             if row.check_at <= self.now:
                 self._expire()
                 (first,) = self.sql("SELECT min(deadline) FROM holds WHERE state != 'expired'").fetchone()
@@ -228,10 +236,15 @@ class Transaction:
         return rows
 
     def _batch(self, prefix: str, after: str) -> dict[str, AccountRow]:
+        return self._select(f"{_ACCOUNTS_BETWEEN} LIMIT ?", after, prefix + "\x7f", _BATCH)
+
+    def _select(self, query: str, *parameters: object) -> dict[str, AccountRow]:
+        """The accounts that a query finds, with their expired holds charged and saved."""
+        found = self.sql(query, parameters).fetchall()
+        rows = {name: self._use(name, AccountRow.unpacked(name, sums, rowid)) for name, sums, rowid in found}
         self._expire()
         self.save()
-        found = self.sql(f"{_ACCOUNTS_BETWEEN} LIMIT ?", (after, prefix + "\x7f", _BATCH))
-        return {name: AccountRow.unpacked(name, sums, rowid) for name, sums, rowid in found}
+        return rows
 
     def _expire(self) -> None:
         overdue = self.sql("SELECT * FROM holds WHERE deadline <= ? AND state != 'expired'", (self.now,)).fetchall()
@@ -241,6 +254,13 @@ class Transaction:
     def _hold(self, name: str) -> HoldRow | None:
         found = self.sql("SELECT * FROM holds WHERE name = ?", (name,)).fetchone()
         return HoldRow(*found) if found else None
+
+    def _add_hold(self, hold: HoldRow) -> bool:
+        """Returns False, with nothing changed, if the table has a hold of that name."""
+        added = bool(self.sql("INSERT OR IGNORE INTO holds VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", hold).rowcount)
+        if added:
+            self._add_to_accounts(hold, +1)
+        return added
 
     def _release(self, name: str) -> list[str]:
         """Delete a hold, if there is one. Returns the names of its accounts."""
@@ -257,7 +277,7 @@ class Transaction:
 
     def _add_to_accounts(self, hold: HoldRow, sign: int) -> None:
         for name in hold.accounts.splitlines():
-            (self.rows.get(name) or self._load(name)).add_hold(hold, sign)
+            self.row(name).add_hold(hold, sign)
 
 
 def _entry(name: str, row: AccountRow) -> tuple[Account, Balance]:

@@ -116,7 +116,9 @@ class Store(Protocol):
         expected: Amount | None = None,
         wait: bool = True,
     ) -> tuple[bool, list[Balance]]:
-        """Hold `amount` on every account, or on none if it would pass a limit. Returns the balances afterwards.
+        """Hold `amount` on every account, or on none if it would pass a limit. Returns whether it did.
+
+        The balances that come with that answer leave this hold out.
 
         A hold that is not renewed within `lease` seconds is charged, since its call may have been billed. The charge is
         `expected`, or else all of `amount`.
