@@ -16,7 +16,7 @@ from otel_budget._budgets.hold import Hold
 from otel_budget._budgets.ledger import LOCK, note_answer
 from otel_budget._budgets.quotas.windows import Calendar
 from otel_budget._budgets.stores.client import Lease, StoreClient
-from otel_budget._budgets.stores.names import DAY, kept_until
+from otel_budget._budgets.stores.names import DAY
 from otel_budget._budgets.stores.store import Account, Balance
 from otel_budget._budgets.wait_queue import WaitQueue
 from otel_budget._config.limits import Limits
@@ -115,14 +115,11 @@ class ActiveQuota:
 
     def _account(self, key: str, limits: Limits, calendar: Calendar, at: int | None = None) -> Account:
         now = at or int(time.time())
-        start, end, next_end = calendar.window_at(now)
-        keep_until = None
-        if end:
-            keep_until = kept_until(start, end)
-        elif self.definition.per == "trace":
+        start, end, next_end, keep_until = calendar.window_at(now)
+        if not end and self.definition.per == "trace":
             keep_until = (now // DAY + _TRACE_KEPT_DAYS) * DAY
         cost, tokens, turns = limits.max_cost, limits.max_total_tokens, limits.max_turns
-        return Account(self.name, key, start, keep_until, cost, tokens, turns, end, next_end, now)
+        return Account(self.name, key, start, keep_until or None, cost, tokens, turns, end, next_end, now)
 
 
 def _fraction(used: int, limit: int) -> float:
@@ -196,7 +193,8 @@ class QuotaBudget(Budget):
         fullest, thresholds = quota.fullest, self.limits.thresholds
         if fullest is None or used >= fullest[0] or 0 < fullest[1].ends_at <= account.called_at:
             quota.fullest = used, account
-        self.wake()
+        if quota.has_waiters:
+            self.wake()
         if not thresholds or used < thresholds[0]:
             return None
         return self.with_balance(balance._replace(turns=turns, held_turns=0), loop)
@@ -209,7 +207,7 @@ class QuotaBudget(Budget):
             self.quota.answers.put(self.account[1:3], self.answers)
 
     def wake(self) -> None:
-        if self.quota.has_waiters and (queue := self.quota.store_client.wait_queues.get(self.account[:3])) is not None:
+        if (queue := self.quota.store_client.wait_queues.get(self.account[:3])) is not None:
             queue.wake()
 
     def open_queue(self) -> WaitQueue:

@@ -7,6 +7,8 @@ from calendar import monthrange
 from datetime import date, datetime, timedelta, tzinfo
 from typing import Literal
 
+from otel_budget._budgets.stores.names import kept_until
+
 _HOUR = 3600
 _DAY = 86400
 _EPOCH = date(1970, 1, 1)
@@ -19,14 +21,18 @@ class Calendar:
 
     def __init__(self, window: Window | None, zone: tzinfo, reset_day: int | None) -> None:
         self.window, self.zone, self.reset_day = window, zone, reset_day or 1
-        self._last = 0, 0, 0
+        self._last = 0, 0, 0, 0
 
-    def window_at(self, now: int) -> tuple[int, int, int]:
-        """The start and end of the window that holds `now`, and the end of the next. All are 0 without windows."""
+    def window_at(self, now: int) -> tuple[int, int, int, int]:
+        """The start and end of the window that holds `now`, the end of the next, and until when its accounts are kept.
+
+        All are 0 without windows.
+        """
         times = self._last
         if self.window is not None and not times[0] <= now < times[1]:
             start, end = window_bounds(self.window, self.zone, now, self.reset_day)
-            times = self._last = start, end, window_bounds(self.window, self.zone, end, self.reset_day)[1]
+            _, next_end = window_bounds(self.window, self.zone, end, self.reset_day)
+            times = self._last = start, end, next_end, kept_until(start, end)
         return times
 
 
