@@ -316,9 +316,10 @@ class StoreContract:
         store.clean_up()
         assert store.read([USER]) == [Balance(2)]
 
-    @pytest.mark.parametrize("seed", range(6))
+    @pytest.mark.parametrize("seed", range(9))
     def test_random_steps_agree_with_the_model(self, store, connect, seed):
         rng, model = random.Random(seed), Model()
+        are_lone = seed >= 6  # calls then have one account each, and often have it to themselves
         unit = [1, 10**11 + 7, 10**15 + 1][seed % 3]
         pool = [
             Account("a", "1", 0, None, 90 * unit),
@@ -327,9 +328,9 @@ class StoreContract:
         ]
         accounts_of, stores = {}, [store, connect()]
         for step in range(500):
-            hold = str(step // 4 + rng.randrange(6))
+            hold = str(step // 4 + rng.randrange(2 if are_lone else 6))
             store = stores[int(hold) // 3 % 2]  # as two processes would: each settles the holds that it makes
-            accounts = accounts_of.setdefault(hold, rng.sample(pool, rng.randint(1, 3)))
+            accounts = accounts_of.setdefault(hold, rng.sample(pool, 1 if are_lone else rng.randint(1, 3)))
             amount = Amount(rng.randrange(30) * unit, rng.randrange(30), rng.randrange(2))
             half = Amount(amount.cost // 2, amount.tokens // 2, amount.turns)
             action = rng.choices(
@@ -354,6 +355,10 @@ class StoreContract:
             else:
                 model.mark(hold, action, half)
                 store.renew({hold: Renewal(action == "idle", half)}, lease=0 if action == "expired" else LONG)
+            if are_lone and step % 4 == 3 and rng.random() < 0.9 and (ended := str(step // 4)) in accounts_of:
+                model.settle(ended, accounts_of[ended], half)
+                balances = stores[int(ended) // 3 % 2].settle(ended, accounts_of[ended], half)
+                assert balances == [model.balance(account) for account in accounts_of[ended]]
             if rng.random() < 0.3:  # not always, since reading notices expired holds
                 assert store.read(pool) == [model.balance(account) for account in pool]
 

@@ -11,7 +11,7 @@ import time_machine
 
 from otel_budget._budgets.stores import sqlite_file, sqlite_transaction
 from otel_budget._budgets.stores.sqlite import SqliteStore
-from otel_budget._budgets.stores.store import Amount, Balance, Renewal, StoreFailure, WouldBlock
+from otel_budget._budgets.stores.store import Amount, Balance, Job, Renewal, StoreFailure, WouldBlock
 from tests.quotas.store_contract import LONG, SERVICE, USER, StoreContract, in_child
 
 
@@ -98,6 +98,73 @@ def test_a_lone_call_writes_two_pages_among_many_accounts_as_among_few(store, pa
     for users in (10, 1000):
         accounts = [SERVICE._replace(key=str(n), max_cost=None) for n in range(users)]
         assert 2 * users <= pages_written(accounts) <= 2 * users + 2
+
+
+class TestALoneCallsHold:
+    """It is kept in its account's row, which must exist already."""
+
+    @pytest.fixture
+    def other(self, path):
+        with closing(SqliteStore(path, "shop")) as other:
+            yield other
+
+    @pytest.fixture(params=[USER, USER._replace(quota="trace/all")], ids=["own", "shared"])
+    def account(self, request, store):
+        store.settle("open", [request.param], Amount(1))
+        return request.param
+
+    @pytest.fixture
+    def reserve(self, store, path, account):
+        def reserve(lease):
+            assert store.reserve("h", [account], Amount(60, 7, 1), lease=lease, expected=Amount(9, 2))[0]
+            assert count(path, "holds") == 0
+
+        return reserve
+
+    def test_it_binds_other_processes(self, store, other, account, reserve):
+        reserve(LONG)
+        assert other.reserve("more", [account], Amount(40), lease=LONG) == (False, [Balance(1, 0, 1, 60, 7, 1, 1, 1)])
+        assert store.settle("h", [account], Amount(5, 1, 1)) == other.read([account]) == [Balance(6, 1, 1)]
+
+    @pytest.mark.parametrize("look", ["read", "list"])
+    def test_it_is_charged_when_it_expires_and_corrected_later(self, store, other, account, reserve, look):
+        reserve(0)
+        seen = other.read([account]) if look == "read" else [balance for _, balance in other.balances()]
+        assert seen == [Balance(10, 2, 1)]
+        assert store.settle("h", [account], Amount(5, 1, 1)) == [Balance(6, 1, 1)]
+
+    def test_it_can_be_renewed(self, store, other, account, reserve):
+        reserve(0)
+        store.renew({"h": Renewal(idle=True)}, lease=LONG)
+        assert other.read([account]) == [Balance(1, 0, 1, 60, 7, 0, 1, 1)]
+
+    def test_it_outlasts_a_settle_that_failed(self, store, other, account, reserve):
+        reserve(0)
+        with pytest.raises(StoreFailure):
+            store.settle("h", [account], Amount(2**63))
+        store.renew({"h": Renewal()}, lease=LONG)
+        assert other.read([account]) == [Balance(1, 0, 1, 60, 7, 1, 1, 1)]
+
+    def test_it_can_become_a_job(self, store, other, account, reserve):
+        reserve(LONG)
+        store.settle("h", [account], Amount(turns=1), job=Job("batch", Amount(50, 5)))
+        assert other.read([account]) == [Balance(1, 0, 1, 50, 5)]
+
+    @pytest.mark.parametrize(("lease", "accounts_left"), [(LONG, 1), (0, 0)])
+    def test_it_keeps_an_old_account_only_while_it_lives(self, store, other, path, lease, accounts_left):
+        other.read([])
+        store.settle("open", [old := USER._replace(keep_until=1)], Amount(1))
+        store.reserve("h", [old], Amount(60), lease=lease)
+        assert count(path, "holds") == 0
+        other.clean_up()
+        assert count(path, "accounts") == accounts_left
+
+    @pytest.mark.parametrize("length", [29, 30])
+    def test_its_name_is_never_cut_short(self, store, other, path, length):
+        store.settle("open", [USER], Amount(1))
+        store.reserve("h" * length, [USER], Amount(60), lease=LONG)
+        assert count(path, "holds") == (length > 29)
+        assert other.settle("h" * length, [USER], Amount(5)) == [Balance(6)]
 
 
 def test_a_new_file_has_small_pages(store, path):

@@ -94,7 +94,12 @@ class Sentinel(RedisServer):
 
 
 class Relay:
-    """Stands before `server` and logs its replies. Of those that contain `loses`, it drops the next `to_lose`."""
+    """Stands before `server` and logs its replies. Of those that contain `loses`, it drops the next `to_lose`.
+
+    With `in_halves`, each reply arrives in two parts.
+    """
+
+    in_halves = False
 
     def __init__(self, server):
         self.log, self.loses, self.to_lose = [], b"settled", 0
@@ -117,6 +122,10 @@ class Relay:
                     self.to_lose -= 1
                     near.shutdown(socket.SHUT_RDWR)
                     break
+                if self.in_halves:
+                    near.sendall(reply[: len(reply) // 2])
+                    time.sleep(0.01)
+                    reply = reply[len(reply) // 2 :]
                 near.sendall(reply)
 
     def _pass_requests(self, near, far):

@@ -9,7 +9,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from otel_budget._budgets.stores.store import Account, Amount, Balance
+from otel_budget._budgets.stores.store import Account, Amount, Balance, Poll
 
 
 @dataclass(slots=True)
@@ -21,6 +21,7 @@ class Settlement:
     amount: Amount
     on_settled: Callable[[list[Balance], Amount], None] | None = None  # gets the balances, and what was added
     step: Callable[[bool], list[Balance]] | None = None  # in place of a plain settle; takes `wait`
+    poll: Poll | None = None  # looks for its reply, if an event loop has sent it
     number: int = 0
     taken: bool = False  # a thread is sending it
 

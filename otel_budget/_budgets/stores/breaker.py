@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from otel_budget._budgets.stores.store import Store, StoreFailure
+from otel_budget._budgets.stores.store import Store, StoreFailure, WouldBlock
 from otel_budget._util.faults import log
 
 T = TypeVar("T")
@@ -50,11 +50,18 @@ class CircuitBreaker:
         try:
             result = step(wait)
         except StoreFailure as error:
-            self._trip(error)
-            self._count()
+            self.note(error)
             raise
         self._failure = None
         return result
+
+    def note(self, outcome: object) -> None:
+        """Take in the result or the error of a step."""
+        if isinstance(outcome, StoreFailure):
+            self._trip(outcome)
+            self._count()
+        elif not isinstance(outcome, WouldBlock):
+            self._failure = None
 
     def probe(self, store: Store) -> None:
         """Find out whether the store is back. Calls keep failing fast meanwhile."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import itertools
 import os
 import threading
@@ -9,26 +10,30 @@ import time
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from contextvars import Context
 from functools import partial
 from typing import TypeVar
 
 from otel_budget._budgets.hold import Hold
 from otel_budget._budgets.stores.backlog import Backlog, Settlement
 from otel_budget._budgets.stores.breaker import CircuitBreaker, NotAsked
-from otel_budget._budgets.stores.pool import ThreadPool
+from otel_budget._budgets.stores.pool import ThreadPool, set_outcome
 from otel_budget._budgets.stores.store import (
     Account,
     Amount,
     Balance,
     Renewal,
+    Send,
     Store,
     StoreFailure,
     WouldBlock,
     bounded,
 )
+from otel_budget._budgets.stores.unanswered import Unanswered
 from otel_budget._budgets.wait_queue import WaitQueue
 from otel_budget._util.background import after_fork, fork_safe_lock
-from otel_budget._util.faults import report_fault
+from otel_budget._util.faults import guard, report_fault
+from otel_budget._util.sync import running_loop
 
 T = TypeVar("T")
 
@@ -71,6 +76,7 @@ class StoreClient:
         self.unsent_jobs: dict[str, tuple[str, Callable[[bool], object]]] = {}  # by hold: the job's id, and its step
         self.wait_queues: weakref.WeakValueDictionary[tuple[str, str, int], WaitQueue] = weakref.WeakValueDictionary()
         self._breaker, self._backlog, self._pool = CircuitBreaker(self._on_failure), Backlog(), ThreadPool()
+        self._unanswered = Unanswered()
         self._id_prefix, self._numbers = os.urandom(8).hex(), itertools.count()
         self._wake_maintainer = threading.Event()
         self._resending = threading.Lock()
@@ -88,32 +94,42 @@ class StoreClient:
         return self._run_after(self._backlog.newest, time.monotonic() + _CATCH_UP_SECONDS, lambda _: step(self.store))
 
     async def run_for_call(self, step: Callable[[bool], T], is_async: bool, timeout: float | None = None) -> T:
-        """Like `run`, but in a thread if it would block an event loop or might outlast `timeout`.
+        """Like `run`, but it never blocks an event loop, or for longer than `timeout`.
 
-        `step` is told whether it may wait.
+        `step` is told whether it may wait. If it would have to, it is sent from the loop, or else run in a thread.
         """
-        may_wait = not is_async and timeout is None
-        if not self._backlog.pending:
+        may_wait, send = not is_async and timeout is None, None
+        if not self._backlog.pending and not (may_wait and self._unanswered.settlements):
             try:
                 return self._breaker.run(step, may_wait)
-            except WouldBlock:
-                pass
-        job = partial(self._run_after, self._backlog.newest, time.monotonic() + _CATCH_UP_SECONDS, step)
-        if may_wait:
-            return job()
-        self._breaker.check()
+            except WouldBlock as blocked:
+                send = blocked.send
+        reply: asyncio.Future[T] | None = self._ask_from_loop(send) if send and is_async else None
         try:
+            if reply is not None:
+                try:
+                    return await (reply if timeout is None else asyncio.wait_for(reply, timeout))
+                except WouldBlock:
+                    pass
+            job = partial(self._run_after, self._backlog.newest, time.monotonic() + _CATCH_UP_SECONDS, step)
+            if may_wait:
+                return job()
+            self._breaker.check()
             return await self._pool.run(job, is_async, timeout)
         except TimeoutError:
             raise StoreFailure("The quota store is slow to answer") from None
+        except NotAsked as failure:
+            if reply is not None:  # the repeat was not sent, but the first try was
+                raise StoreFailure(str(failure)) from None
+            raise
 
     def settle(self, settlement: Settlement, *, wait: bool, reserved: bool) -> None:
         """Send a settlement, in the background if that cannot be done now. A failure of the store is not raised."""
         try:
             balances = self._send(settlement, wait)
-        except WouldBlock:
-            self._backlog.add(settlement)
-            self._pool.submit(partial(self._send_pending, settlement))
+        except WouldBlock as blocked:
+            if blocked.send is None or not self._send_from_loop(settlement, blocked.send):
+                self._send_in_thread(settlement)
         except StoreFailure as failure:
             self._backlog.add(settlement, unknown_to_store=not reserved and isinstance(failure, NotAsked))
         else:
@@ -144,10 +160,11 @@ class StoreClient:
     def flush(self, timeout: float) -> bool:
         """Wait for the settlements that are pending now, and their callbacks. Returns whether the store has them."""
         backlog, deadline = self._backlog, time.monotonic() + timeout
+        answered = self._unanswered.wait(deadline)
         newest = backlog.newest
         if backlog.pending:
             self._wake_maintainer.set()
-        sent = backlog.wait_until_sent(newest, timeout)
+        sent = backlog.wait_until_sent(newest, deadline - time.monotonic()) and answered
         backlog.wait_for_callbacks(newest, deadline - time.monotonic())
         return sent
 
@@ -162,6 +179,7 @@ class StoreClient:
                     threading.Thread(target=self._maintain, name="otel-budget-quotas", daemon=True).start()
 
     def _run_after(self, number: int, deadline: float, step: Callable[[bool], T]) -> T:
+        self._unanswered.wait(deadline)
         if self._backlog.pending:
             self._backlog.wait_until_sent(number, deadline - time.monotonic(), lambda: self._breaker.tripped)
         return self._breaker.run(step)
@@ -175,6 +193,42 @@ class StoreClient:
             self.unsent_jobs.pop(settlement.hold_id, None)
         self.leases.pop(settlement.hold_id, None)
         return balances
+
+    def _ask_from_loop(self, send: Send) -> asyncio.Future[T] | None:
+        """Send a step from the running event loop. Returns the future of its result, or None if it was not sent."""
+        if (loop := running_loop()) is None:
+            return None
+        reply: asyncio.Future[T] = loop.create_future()
+
+        def on_outcome(outcome: T | Exception) -> None:
+            self._breaker.note(outcome)
+            set_outcome(reply, outcome)
+
+        return reply if send(on_outcome) else None
+
+    def _send_from_loop(self, settlement: Settlement, send: Send) -> bool:
+        """Send a settlement from the running event loop, and finish it when its reply is read."""
+        loop = running_loop()
+
+        def on_outcome(outcome: list[Balance] | Exception) -> None:
+            self._breaker.note(outcome)
+            if isinstance(outcome, list) and running_loop() is loop:
+                self._unanswered.remove(settlement)
+                self.leases.pop(settlement.hold_id, None)
+                if settlement.on_settled is not None:
+                    with guard("working on the quota store"):  # outside the run of whichever call read the reply
+                        Context().run(settlement.on_settled, outcome, settlement.amount)
+                return
+            if isinstance(outcome, list):  # only a user's callback may be left, which must not hold up this thread
+                settlement.step = lambda _: outcome
+            self._send_in_thread(settlement)
+            self._unanswered.remove(settlement)
+
+        return self._unanswered.send(settlement, send, on_outcome)
+
+    def _send_in_thread(self, settlement: Settlement) -> None:
+        self._backlog.add(settlement)
+        self._pool.submit(partial(self._send_pending, settlement))
 
     def _send_pending(self, settlement: Settlement) -> None:
         with suppress(StoreFailure):
@@ -198,6 +252,7 @@ class StoreClient:
             self._wake_maintainer.clear()
             try:
                 now = time.monotonic()
+                self._unanswered.poll()
                 if self._breaker.failed_lately or self.leases or self._backlog.pending:
                     self._breaker.probe(self.store)
                 if self._breaker.tripped:

@@ -74,8 +74,20 @@ def _resolve_on_loop(future: asyncio.Future[T], job: Callable[[], T]) -> None:
     if future.cancelled():
         return
     try:
-        resolve = partial(future.set_result, job())
+        outcome: T | Exception = job()
     except Exception as error:
-        resolve = partial(future.set_exception, error)
-    with suppress(RuntimeError):  # the loop has been closed
-        future.get_loop().call_soon_threadsafe(lambda: future.cancelled() or resolve())
+        outcome = error
+    set_outcome(future, outcome)
+
+
+def set_outcome(future: asyncio.Future[T], outcome: T | Exception) -> None:
+    """Give an event loop's future its result or its error, from any thread."""
+    if (loop := future.get_loop()) is not running_loop():
+        with suppress(RuntimeError):  # the loop has been closed
+            loop.call_soon_threadsafe(set_outcome, future, outcome)
+    elif future.cancelled():
+        return
+    elif isinstance(outcome, Exception):
+        future.set_exception(outcome)
+    else:
+        future.set_result(outcome)

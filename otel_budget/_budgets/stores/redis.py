@@ -39,23 +39,24 @@ class RedisStore:
         expected: Amount | None = None,
         wait: bool = True,
     ) -> tuple[bool, list[Balance]]:
-        if not wait:
-            raise WouldBlock
+        def read(lines: list[str]) -> tuple[bool, list[Balance]]:
+            held, balances = lines[0] == "held", _balances(lines)
+            return held, [balance.without(amount) for balance in balances] if held else balances
+
         name, amounts = self._names.hold(hold), _words(amount + (expected or amount)[:2])
-        verdict, *rows = self._script.run("reserve", name, amounts, _milliseconds(lease), *self._terms(accounts))
-        held = verdict == "held"
-        return held, [_balance(row).without(amount) if held else _balance(row) for row in rows]
+        arguments = "reserve", name, amounts, _milliseconds(lease), *self._terms(accounts)
+        return self._script.run_step(read, *arguments, wait=wait)
 
     def settle(
         self, hold: str, accounts: Sequence[Account], amount: Amount, *, job: Job | None = None, wait: bool = True
     ) -> list[Balance]:
-        if not wait:
-            raise WouldBlock
         name, job_hold = self._names.hold(hold), ""
         if job is not None:
+            if not wait:
+                raise WouldBlock
             job_hold = f"{self._names.job(job.id)}\n{_milliseconds(job.lease)}\n{_words(job.worst_case)}"
-        _, *rows = self._script.run("settle", name, _words(amount), job_hold, _RETENTION, *self._terms(accounts))
-        return list(map(_balance, rows))
+        arguments = "settle", name, _words(amount), job_hold, _RETENTION, *self._terms(accounts)
+        return self._script.run_step(_balances, *arguments, wait=wait)
 
     def conclude(
         self, job: str, amount: Amount, step: str, *, wait: bool = True
@@ -84,7 +85,7 @@ class RedisStore:
             pass
 
     def read(self, accounts: Sequence[Account]) -> list[Balance]:
-        return list(map(_balance, self._script.run("read", *self._terms(accounts))[1:]))
+        return _balances(self._script.run("read", *self._terms(accounts)))
 
     def balances(self, quota: str | None = None, key: str | None = None) -> list[tuple[Account, Balance]]:
         prefixes = self._names.prefixes(quota, key)
@@ -130,6 +131,11 @@ def _entry(line: str) -> tuple[Account, Balance]:
     keep_until, *words = row.split()[8:12]
     limits, balance = [None if word == "-" else int(word) for word in words], _balance(row)
     return stored_account(name + "\t", int(keep_until), limits, balance.resets_at), balance
+
+
+def _balances(lines: list[str]) -> list[Balance]:
+    """Read the rows that follow a reply's first line."""
+    return list(map(_balance, lines[1:]))
 
 
 def _balance(row: str) -> Balance:

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import hashlib
 import os
-import threading
 import time
-from contextlib import suppress
+from collections.abc import Callable
 from importlib.resources import files
-from typing import Any
+from typing import TypeVar
 
 import redis
 from redis import exceptions
-from redis.backoff import NoBackoff
-from redis.retry import Retry
 
-from otel_budget._budgets.stores.store import StoreFailure
-from otel_budget._config.store_url import RedisUrl, parse_redis_url
+from otel_budget._budgets.stores.redis_connections import ERRORS, KINDS
+from otel_budget._budgets.stores.redis_pipeline import Command
+from otel_budget._budgets.stores.store import Poll, StoreFailure, WouldBlock
+from otel_budget._config.store_url import parse_redis_url
+from otel_budget._util.sync import running_loop
+
+T = TypeVar("T")
 
 _SCRIPT = b"".join(files(__package__).joinpath(f"redis_{half}.lua").read_bytes() for half in ("records", "steps"))
 _SCRIPT_SHA = hashlib.sha1(_SCRIPT, usedforsecurity=False).hexdigest().encode()
@@ -25,21 +27,8 @@ _KEYS = tuple(
     f"{{otel_budget}}:{name}".encode()
     for name in ("format", "accounts", "names", "ages", "holds", "leases", "expired", "settled", "grants")
 )
-_TIMEOUT = 1.5
-_SEARCH_TIMEOUT = 0.5  # where a step may wait for several nodes in turn
+_EVALSHA: Command = "EVALSHA", _SCRIPT_SHA, len(_KEYS), *_KEYS
 _RETRY_SECONDS = 0.5
-_SENTINEL_SECONDS = 0.5
-_ERRORS = exceptions.RedisError, exceptions.RedisClusterException, OSError
-
-
-def _options(timeout: float) -> dict[str, Any]:
-    return {
-        "socket_timeout": timeout,
-        "socket_connect_timeout": timeout,
-        "socket_keepalive": True,
-        "retry": Retry(NoBackoff(), 0),
-        "protocol": 2,  # with 3, the client lengthens its timeouts when a server announces maintenance
-    }
 
 
 class RedisScript:
@@ -48,11 +37,26 @@ class RedisScript:
     def __init__(self, url: str) -> None:
         self._url = parse_redis_url(url)
         try:
-            self._server = _KINDS[self._url.kind](self._url)
+            self._server = KINDS[self._url.kind](self._url)
             redis.ConnectionPool.from_url(self._url.of_node()).make_connection()  # checks the options, offline
         except (TypeError, ValueError, exceptions.RedisError):
             raise ValueError("store has an ?option that the redis package does not know, or a bad value") from None
         self._pid = os.getpid()
+
+    def run_step(self, read: Callable[[list[str]], T], *arguments: str, wait: bool) -> T:
+        """Run the script, and give its lines to `read`. Without `wait`, raise a `WouldBlock` that can send the step."""
+        if wait:
+            return read(self.run(*arguments))
+
+        def send(on_outcome: Callable[[T | Exception], None]) -> Poll | None:
+            def on_reply(reply: bytes | str | Exception) -> None:
+                on_outcome(self._outcome_of(reply) if isinstance(reply, Exception) else read(_lines(reply)))
+
+            loop = running_loop()
+            pipeline = self._server.pipeline(loop) if loop is not None and self._pid == os.getpid() else None
+            return pipeline.poll if pipeline is not None and pipeline.send(_EVALSHA + arguments, on_reply) else None
+
+        raise WouldBlock(send)
 
     def run(self, *arguments: str) -> list[str]:
         """The lines of the script's reply. Raises `StoreFailure`."""
@@ -62,8 +66,8 @@ class RedisScript:
         attempts = 0
         while True:
             try:
-                return self._send(arguments).splitlines()
-            except _ERRORS as error:
+                return _lines(self._reply(arguments))
+            except ERRORS as error:
                 attempts += 1
                 loading = isinstance(error, exceptions.BusyLoadingError)
                 # After a failover, open connections still lead to the old primary, and new ones to the new.
@@ -72,7 +76,7 @@ class RedisScript:
                     self._server.reconnect()
                 # Every step is safe to repeat, so a stale connection costs only a second try.
                 if not (loading or (stale and attempts == 1)) or time.monotonic() - started > _RETRY_SECONDS:
-                    raise StoreFailure(f"The quota store at {self._url.hosts} {self._explain(error)}") from error
+                    raise self._failure(error) from error
                 if loading:
                     time.sleep(0.02)
 
@@ -80,12 +84,21 @@ class RedisScript:
         if self._pid == os.getpid():
             self._server.close()
 
-    def _send(self, arguments: tuple[str, ...]) -> str:
+    def _reply(self, arguments: tuple[str, ...]) -> bytes | str:
         try:
-            reply = self._server.execute("EVALSHA", _SCRIPT_SHA, len(_KEYS), *_KEYS, *arguments)
+            return self._server.execute(*_EVALSHA, *arguments)
         except exceptions.NoScriptError:
-            reply = self._server.execute("EVAL", _SCRIPT, len(_KEYS), *_KEYS, *arguments)
-        return reply.decode() if isinstance(reply, bytes) else reply
+            return self._server.execute("EVAL", _SCRIPT, len(_KEYS), *_KEYS, *arguments)
+
+    def _outcome_of(self, error: Exception) -> StoreFailure | WouldBlock:
+        """A pipeline's error is left to a repeat of the step in `run`, unless the step has used up its time."""
+        if not isinstance(error, exceptions.TimeoutError):
+            return WouldBlock()
+        self._server.reconnect()
+        return self._failure(error)
+
+    def _failure(self, error: Exception) -> StoreFailure:
+        return StoreFailure(f"The quota store at {self._url.hosts} {self._explain(error)}")
 
     def _explain(self, error: Exception) -> str:
         text = str(error)
@@ -102,114 +115,10 @@ class RedisScript:
         return f"cannot be used: {text}"
 
 
+def _lines(reply: bytes | str) -> list[str]:
+    return (reply.decode() if isinstance(reply, bytes) else reply).splitlines()
+
+
 def _is_replica(error: Exception) -> bool:
     """Before Redis 7, the code of an error in a script is only somewhere in its text."""
     return isinstance(error, exceptions.ReadOnlyError | exceptions.MasterDownError) or "READONLY" in str(error)
-
-
-class _Server:
-    """Connections to one address. They are used directly, which takes half the CPU that `redis.Redis` does."""
-
-    def __init__(self, url: RedisUrl) -> None:
-        self._url = url
-        self._idle: list[Any] = []
-
-    def execute(self, *command: bytes | str | int) -> bytes | str:
-        idle = self._idle
-        try:
-            connection = idle.pop()
-        except IndexError:
-            connection = redis.ConnectionPool.from_url(self._primary_url(), **_options(_TIMEOUT)).make_connection()
-        try:
-            connection.send_command(*command)
-            reply: bytes | str = connection.read_response()
-        except BaseException:  # its reply may still arrive, and be taken for the next command's
-            connection.disconnect()
-            raise
-        idle.append(connection)
-        if idle is not self._idle:
-            _disconnect(idle)
-        return reply
-
-    def reconnect(self) -> None:
-        """Close the idle connections now, and the others when their commands end."""
-        idle, self._idle = self._idle, []
-        _disconnect(idle)
-
-    def close(self) -> None:
-        self.reconnect()
-
-    def _primary_url(self) -> str:
-        return self._url.of_node()
-
-
-def _disconnect(connections: list[Any]) -> None:
-    with suppress(IndexError):  # other threads take from the list too
-        while True:
-            connections.pop().disconnect()
-
-
-class _SentinelGroup(_Server):
-    """Connections to whichever server the Sentinels name as the primary."""
-
-    def __init__(self, url: RedisUrl) -> None:
-        super().__init__(url)
-        self._sentinels: Any = redis.Sentinel([])  # type: ignore[no-untyped-call,unused-ignore]
-        self._sentinels.sentinels = [
-            redis.Redis.from_url(one, **_options(_SEARCH_TIMEOUT)) for one in url.of_sentinels()
-        ]
-        self._primary: tuple[str, int] | None = None
-        self._ask_at = 0.0
-
-    def execute(self, *command: bytes | str | int) -> bytes | str:
-        # The old primary takes writes, which are then lost, for some seconds after a failover. So keep asking.
-        if self._primary is not None and time.monotonic() >= self._ask_at:
-            self._ask_at = float("inf")
-            with suppress(RuntimeError):  # no thread starts at exit
-                threading.Thread(target=self._follow, name="otel-budget-sentinel", daemon=True).start()
-        return super().execute(*command)
-
-    def close(self) -> None:
-        super().close()
-        for sentinel in self._sentinels.sentinels:
-            sentinel.close()
-
-    def _follow(self) -> None:
-        with suppress(*_ERRORS):
-            self._primary_url()
-
-    def _primary_url(self) -> str:
-        """While no Sentinel answers, the last primary that they named stays in use."""
-        known = self._primary
-        try:
-            primary = self._primary = self._sentinels.discover_master(self._url.primary_name)
-        except _ERRORS:
-            if known is None:
-                raise
-            primary = known
-        finally:
-            self._ask_at = time.monotonic() + _SENTINEL_SECONDS
-        if known not in (None, primary):
-            self.reconnect()
-        return self._url.of_node(primary)
-
-
-class _Cluster(_Server):
-    """A Cluster's client, which finds the primary of the store's slot by itself."""
-
-    _client: Any = None
-
-    def execute(self, *command: bytes | str | int) -> bytes | str:
-        if (client := self._client) is None:
-            options = _options(_SEARCH_TIMEOUT) | {"max_connections": 2**31}  # the default refuses the 101st thread
-            client = self._client = redis.RedisCluster.from_url(self._url.of_node(), **options)
-        reply: bytes | str = client.execute_command(*command)
-        return reply
-
-    def close(self) -> None:
-        client, self._client = self._client, None
-        if client is not None:
-            client.close()
-
-
-_KINDS: dict[str, type[_Server]] = {"": _Server, "sentinel": _SentinelGroup, "cluster": _Cluster}

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 JOB_SECONDS = 48 * 3600  # a batch has a day to finish
 MOST = 2**53  # in one step
@@ -95,8 +95,20 @@ class StoreFailure(Exception):
     """The store gave no answer in bounded time. The step may or may not have been applied."""
 
 
+Poll = Callable[[], None]  # reads the replies that have arrived, in any thread and without waiting
+Send = Callable[[Callable[[Any], None]], Poll | None]
+
+
 class WouldBlock(Exception):
-    """A step with `wait=False` would have had to wait. Nothing was applied."""
+    """A step with `wait=False` would have had to wait. Repeat it in a thread, or use `send` if the store offers it.
+
+    `send(on_outcome)` sends the step from the running event loop, behind the others that were sent that way. It returns
+    None if it cannot. Otherwise `on_outcome` later gets the step's result, its `StoreFailure`, or a `WouldBlock` if it
+    must be repeated after all. That happens on the loop, or in a thread that calls the function that `send` returned.
+    """
+
+    def __init__(self, send: Send | None = None) -> None:
+        self.send = send
 
 
 class Store(Protocol):
