@@ -82,12 +82,12 @@ class ActiveQuota:
         return QuotaBudget(self, self.name, self._account(key, limits, calendar, at), limits)
 
     def budget_without_overrides(self, key: str) -> QuotaBudget:
-        """For charging what has been spent when the key's own limits are not known. It announces no thresholds."""
+        """The key's account with the default limits and no thresholds, to charge when `overrides` has failed."""
         limits = replace(self.limits, thresholds=())
         return QuotaBudget(self, self.name, self._account(key, limits, self._calendar), limits)
 
     def account_for_grant(self, key: str) -> Account:
-        """The key's current account. One whose plan lifts the cost limit can have grants, for when its plan changes."""
+        """The key's current account. A key with no cost limit can still get grants, in case its plan changes."""
         if self.limits.max_cost is None and not self.definition.overrides:
             raise SettingError(f"quota {self.name!r} has no max_cost to add to")
         return self.budget(key).account
@@ -133,7 +133,7 @@ def utc_time(seconds: int) -> datetime | None:
 
 
 class QuotaBudget(Budget):
-    """One account of a quota, as the store reported it at one moment. New sums make a new budget.
+    """A snapshot of one account of a quota, which the ledger can decide on like any other budget.
 
     A store keeps one sum of tokens, so they all show as input.
     """
@@ -151,7 +151,7 @@ class QuotaBudget(Budget):
         loop: asyncio.AbstractEventLoop | None = None,
         asking: Hold | None = None,
     ) -> None:
-        """`asking` is the hold of the call that got these sums, which leave it out."""
+        """`asking` is the hold of the call that asked for `balance`. That hold is not counted in it."""
         self._asking = asking
         Budget.__init__(self, "quota", name, limits)
         self.quota, self.account, self.quota_key = quota, account, account.key or None
@@ -178,7 +178,7 @@ class QuotaBudget(Budget):
         return QuotaBudget(self.quota, self.name, account, limits, balance, loop, asking)
 
     def note_settled(self, balance: Balance, loop: asyncio.AbstractEventLoop | None) -> QuotaBudget | None:
-        """Take in the store's answer to a settle. Returns the account with those sums if it has reached a threshold.
+        """Update the gauges and wake waiters after a settle. Returns a new snapshot if it has reached a threshold.
 
         The turns of calls in flight are left out, so that each settle moves every sum by its own amount.
         """
@@ -221,7 +221,7 @@ class QuotaBudget(Budget):
         return max(self.balance.calls_in_flight - len(self._leases()), 0)
 
     def worth_waiting_for(self, worker: int | None) -> bool:
-        """The store hears late of holds that will not end soon, so this process's own are taken off its count."""
+        """Whether a hold will end soon. Our own idle holds are subtracted, since the store learns of them late."""
         ignored = sum(not lease.marked_idle and not lease.hold.worth_waiting_for(worker) for lease in self._leases())
         return bool(self.held_cost or self.held_tokens) and self.balance.busy_holds > ignored
 

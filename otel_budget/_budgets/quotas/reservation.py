@@ -1,4 +1,4 @@
-"""One call's hold in a quota store. The store only keeps the sums: the ledger decides, on copies of them."""
+"""One call's hold in a quota store. The ledger decides on the call, using the balances that the store returns."""
 
 from __future__ import annotations
 
@@ -78,7 +78,7 @@ class QuotaReservation:
         return held
 
     def for_waiting(self) -> QuotaReservation:
-        """A second reservation on the same accounts. While it holds nothing, other processes count it as a call."""
+        """A second reservation on the same accounts, whose empty hold shows other processes that a call is waiting."""
         ticket = QuotaReservation(self.store_client, dry_run=False, allow_on_error=True)
         ticket.budgets, ticket.accounts = list(self.budgets), self.accounts
         return ticket

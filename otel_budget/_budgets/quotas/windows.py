@@ -1,4 +1,4 @@
-"""The calendar windows that quotas turn over on."""
+"""The hours, days, weeks and months after which quotas reset."""
 
 from __future__ import annotations
 

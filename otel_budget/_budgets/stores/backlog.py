@@ -1,4 +1,4 @@
-"""The settlements that a process has not yet got into its store."""
+"""The settlements that a process has yet to write to its store."""
 
 from __future__ import annotations
 
@@ -38,7 +38,10 @@ class Backlog:
         self._changed = threading.Condition()
 
     def add(self, settlement: Settlement, *, unknown_to_store: bool = False) -> None:
-        """Calls that the store never heard of are added up, so that an outage needs memory by account, not by call."""
+        """Queue a settlement.
+
+        Those with no hold in the store are merged, so that memory in an outage grows with accounts and not with calls.
+        """
         with self._changed:
             if unknown_to_store:
                 earlier = self._mergeable.setdefault(_merge_key(settlement), settlement)
@@ -53,7 +56,7 @@ class Backlog:
             return next((settlement for settlement in self.pending.values() if not settlement.taken), None)
 
     def send(self, settlement: Settlement, step: Callable[[Settlement], list[Balance]]) -> None:
-        """Does nothing if another thread has taken it. It stays pending if `step` raises."""
+        """Send a settlement with `step`, unless another thread is sending it. It stays pending if `step` raises."""
         with self._changed:
             if settlement.taken:
                 return

@@ -12,7 +12,7 @@ from otel_budget._util.faults import log
 
 T = TypeVar("T")
 
-_TRUSTED_SECONDS = 1.0  # after which a failure says nothing about the store, as when the process was frozen
+_TRUSTED_SECONDS = 1.0  # an older failure is ignored, since this process may have been frozen in the meantime
 _LONGEST_STEP = 6.0
 _QUIET_SECONDS = 60.0
 
@@ -56,7 +56,7 @@ class CircuitBreaker:
         return result
 
     def note(self, outcome: object) -> None:
-        """Take in the result or the error of a step."""
+        """Trip if a step has failed, and reset if it has succeeded. `outcome` is its result or its error."""
         if isinstance(outcome, StoreFailure):
             self._trip(outcome)
             self._count()

@@ -1,4 +1,4 @@
-"""One process's use of a quota store."""
+"""The layer between calls and a quota store: threads, lease renewal and retries."""
 
 from __future__ import annotations
 

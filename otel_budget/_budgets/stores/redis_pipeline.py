@@ -45,7 +45,7 @@ class Pipeline:
     def send(self, command: Command, on_reply: OnReply) -> bool:
         """Call it on the loop. Returns whether it took the command. If so, `on_reply` is called once, in any thread."""
         if len(self._unanswered) >= _MOST_UNANSWERED:
-            self.poll()  # in a burst of calls, the loop has not had a turn to
+            self.poll()  # in a burst of calls, the loop has had no time to read replies
         if self._lock.locked() or len(self._unanswered) >= _MOST_UNANSWERED:
             return False
         try:

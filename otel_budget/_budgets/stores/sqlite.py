@@ -27,7 +27,7 @@ class SqliteStore:
         self.path = Path(path).absolute()
         self._names = Names(namespace)
         self._file = SqliteFile(self.path)
-        # Only the process that made a hold settles it, so memory can spare the file a read and two writes.
+        # Only the process that made a hold settles it. Remembering holds and settled ids saves a read and two writes.
         self._open_holds: Recent[str, tuple[HoldRow, Sequence[Account]]] = Recent()
         self._inline = InlineHolds(self._names)
         self._settled: Recent[str, None] = Recent(SETTLED_COUNT)

@@ -38,7 +38,7 @@ class _Busy(Exception):
 
 
 class SqliteFile:
-    """One process's connection to the file. It runs each step in a transaction, and waits for its turn to."""
+    """One process's connection to the file. It waits for the write lock, and runs each step in a transaction."""
 
     _transaction: Transaction
     _data_version: object  # changes when another connection commits
@@ -66,7 +66,7 @@ class SqliteFile:
     ) -> T:
         """Apply `work` in one transaction, after a checkpoint if one is asked for or due.
 
-        A deleted file is made again, unless `recreate` is false: that is for the end of work that began in it.
+        A deleted file is created again. Steps that only finish earlier work pass `recreate=False` to prevent that.
         """
         if self._pid != os.getpid():
             self._leave_parent()
@@ -158,7 +158,7 @@ class SqliteFile:
         cursor.connection.rollback()
 
     def _check_meta(self, transaction: Transaction) -> None:
-        """The write lock is held, so of several workers that find an old format, only the first migrates it."""
+        """Check the format, and that no checkpoint is running. Under the write lock, only one worker can migrate."""
         version, paused_at = transaction.sql("SELECT version, paused_at FROM meta").fetchone()
         self._check_version(version)
         if paused_at <= transaction.now < paused_at + _MAX_PAUSE:
@@ -225,9 +225,9 @@ class SqliteFile:
         cursor.execute("COMMIT")
 
     def _remove_stale_index(self, cursor: sqlite3.Cursor) -> None:
-        """If only the main file was deleted, other processes may still have the index of its log open.
+        """Delete a `-shm` file that was left when only the main file was deleted, or SQLite would use it again.
 
-        SQLite would take that index for the new file's. While the new file is locked and has no bytes, it has none.
+        That is safe while the new file is locked and empty, since it cannot have a `-shm` file of its own yet.
         """
         cursor.execute("BEGIN EXCLUSIVE")
         if self._path.stat().st_size == 0:
@@ -261,7 +261,7 @@ class SqliteFile:
                 cursor.connection.close()
 
     def _leave_parent(self) -> None:
-        """For servers that fork in C, past Python's hooks. The idle connection has none of the parent's locks here."""
+        """Drop the parent's connection and lock in a forked child. Servers that fork in C skip Python's hooks."""
         if self._pid != os.getpid():
             with _files_lock:
                 if self._pid != os.getpid():

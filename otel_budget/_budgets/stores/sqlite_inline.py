@@ -1,4 +1,4 @@
-"""The SQLite store's quick way with the commonest call: one that has a single account and is alone on it."""
+"""The SQLite store's fast path, for a call that has one account and is the only call in flight on it."""
 
 from __future__ import annotations
 

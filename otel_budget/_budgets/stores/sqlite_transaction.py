@@ -41,7 +41,7 @@ class Transaction:
         self.on_commit: Callable[[], None] | None = None  # runs before the next step can start
 
     def forget(self) -> None:
-        """The file may differ from what is in memory: another connection has written, or a step was rolled back."""
+        """Drop the rows in memory, after another connection has written or a step was rolled back."""
         self.rows, self.cached, self.on_commit = {}, {}, None
 
     def migrate(self) -> None:
@@ -211,7 +211,7 @@ class Transaction:
         return row
 
     def _open_windows(self, names: list[str], accounts: Sequence[Account]) -> list[AccountRow]:
-        """The rows that these accounts use. Where a key's latest window is not over, its name is put in `names`."""
+        """The rows of these accounts. If a key's earlier window was extended, that row is used and `names` updated."""
         rows = self._current(names)
         for position, row in enumerate(rows):
             if row.rowid is None and (account := accounts[position]).ends_at:

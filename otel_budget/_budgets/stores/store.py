@@ -18,7 +18,7 @@ class Amount(NamedTuple):
 
 
 def bounded(cost: int, tokens: int, turns: int = 0) -> Amount:
-    """An amount that a store can add. A sum that overflowed would fail for ever, and hold up every settle behind it."""
+    """Cap an amount so that no sum overflows. Such a settle would fail on every retry, and block those behind it."""
     return Amount(cost if cost < MOST else MOST, tokens if tokens < MOST else MOST, turns)
 
 
@@ -31,7 +31,7 @@ class Job(NamedTuple):
 
 
 class Renewal(NamedTuple):
-    """The latest news of a call in flight."""
+    """An update to the hold of a call in flight, which also extends its lease."""
 
     idle: bool = False  # it will not end soon, so other calls should not wait for it
     expected: Amount | None = None  # what to charge if its process dies; None keeps the earlier figure
@@ -112,7 +112,7 @@ class WouldBlock(Exception):
 
 
 class Store(Protocol):
-    """Keeps the sums of quotas for all processes.
+    """Keeps what each quota has spent and holds, shared by all processes.
 
     Each method is one step: it is atomic, safe in any thread and in a forked child, and safe to repeat. Those that go
     through many accounts are atomic for each batch.
