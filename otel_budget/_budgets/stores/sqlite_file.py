@@ -27,7 +27,7 @@ _WAL_BYTES = 16 * 2**20
 _SETTINGS = (
     "synchronous = NORMAL",
     "wal_autocheckpoint = 0",
-    "cache_size = -32768",  # at most, in KiB: the accounts of some 100,000 users
+    "cache_size = -32768",  # at most, in KiB: the accounts of some 80,000 users
     f"journal_size_limit = {_WAL_BYTES}",
 )
 _SECONDS_BETWEEN_CHECKS = 0.05  # of the size of the log, and that the file is still at its path
