@@ -58,7 +58,7 @@ class GuardedTest(ExitStack):
             return stop
         balance = self.guard.balance()
         if (setting := used_up(balance, passed=True)) is not None:
-            return str(limit_error(balance, setting, "Usage that could not be bounded beforehand passed the limit"))
+            return str(limit_error(balance, setting, "Usage that was only known afterwards went over the limit"))
         return self.guard.note("unguarded")
 
 

@@ -81,6 +81,6 @@ def test_only_the_ledger_changes_a_budget():
         for file in ROOT.glob("*otel_budget/**/*.py")
         for node in ast.walk(ast.parse(file.read_bytes()))
         if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) and node.attr in fields
-        if re.search(r"(budget|budgets\[.*\]|untraced|process|outermost|tight)$", ast.unparse(node.value))
+        if re.search(r"(budget|budgets\[.*\]|untraced|process|outermost|lowered_by)$", ast.unparse(node.value))
     ]
     assert changes and {change.partition(":")[0] for change in changes} == {"ledger.py"}, changes

@@ -126,7 +126,7 @@ def _on_import(sdk: Sdk, _module: object) -> None:
 
 
 def _hook(sdk: Sdk) -> None:
-    if (sdk.name in state.settings.skip_sdks and not state.guards) or sdk in _tried:
+    if (sdk.name in state.settings.skip_sdks and not state.outside_quotas) or sdk in _tried:
         return
     _tried.add(sdk)
     try:

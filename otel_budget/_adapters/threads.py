@@ -12,7 +12,7 @@ from typing import Any
 
 from otel_budget._budgets.refusals import describe
 from otel_budget._calls.app_request import REQUEST, AppRequest, current_request
-from otel_budget._calls.scope import LINK, Link, LooseLink, here, scope_under, surroundings, watching
+from otel_budget._calls.scope import LINK, Link, LooseLink, current_scope, enclosing_runs, is_counting, scope_under
 from otel_budget._calls.state import state
 from otel_budget._calls.traces import is_traced
 from otel_budget._util.faults import log_once
@@ -59,8 +59,8 @@ def _patch_eventlet(module: Any) -> None:
 
 
 def _link(kind: type[Link]) -> Link | None:
-    if watching():
-        scope, span = surroundings()
+    if is_counting():
+        scope, span = enclosing_runs()
         if scope is not None or is_traced(span):
             # A job that opens a span starts a new trace, and must still count against this one.
             bound = kind is Link and scope is None and state.settings.limits.binds
@@ -118,7 +118,7 @@ def _is_about_to_exec() -> bool:
 
 def _carry_into_greenlet(greenlet: Any) -> None:
     given: Context | None = greenlet.gr_context
-    if watching() and (given is None or LINK not in given):
+    if is_counting() and (given is None or LINK not in given):
         greenlet.gr_context = context = Context() if given is None else given.copy()
         context.run(LINK.set, _link(Link))
         context.run(REQUEST.set, current_request())
@@ -161,7 +161,7 @@ def _submit_to_pool(wrapped: Any, pool: Any, args: tuple[Any, ...], kwargs: dict
 
 
 def _warn_of_process(wrapped: Any, _owner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    for budget in (*here()[0].budgets, state.process) if watching() else ():
+    for budget in (*current_scope()[0].budgets, state.process) if is_counting() else ():
         if budget.limits.binds:
             message = "The limits of %s do not reach other processes. If they call models, cap them with a Quota."
             log_once("process", message, describe(budget))

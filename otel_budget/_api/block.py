@@ -15,11 +15,11 @@ from otel_budget._api.frames import generators_around, is_being_entered
 from otel_budget._api.run import ContextTokens, Run
 from otel_budget._api.steps import Step, async_generator_driver, drive_coroutine, drive_generator, finish_with
 from otel_budget._calls.app_request import current_request
-from otel_budget._calls.scope import IN_GENERATORS, Link, current_link, surroundings
+from otel_budget._calls.scope import IN_GENERATORS, Link, current_link, enclosing_runs
 from otel_budget._config import values
 from otel_budget._config.limits import LIMIT_CHECKS, LimitOptions, OtherLimitOptions
 from otel_budget._errors import ErrorAgent
-from otel_budget._util.background import garbage
+from otel_budget._util.background import finalizers
 from otel_budget._util.sync import running_loop
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -56,7 +56,7 @@ class RunBlock:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        scope, _ = surroundings()  # several tasks may be inside this block at once
+        scope, _ = enclosing_runs()  # several tasks may be inside this block at once
         while scope is not None and scope.run not in self._entered:
             scope = scope.parent
         run, (tokens, outer_links) = (
@@ -106,7 +106,7 @@ class RunBlock:
             LIFESPAN_RUNS[run._scope] = running_loop()
         outer_links = {}
         for generator in generators:
-            garbage.start()
+            finalizers.start()
             outer_links[generator] = IN_GENERATORS.get(generator)
             IN_GENERATORS[generator] = run._own_link
         self._entered[run] = run._resume(), outer_links

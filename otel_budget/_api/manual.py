@@ -15,14 +15,14 @@ from otel_budget._budgets.stores.store import StoreFailure
 from otel_budget._calls import accounting
 from otel_budget._calls.approval import Approval
 from otel_budget._calls.pricing import charge_for
-from otel_budget._calls.scope import Scope, here
+from otel_budget._calls.scope import Scope, current_scope
 from otel_budget._calls.span import add_run_attributes
 from otel_budget._calls.state import state
 from otel_budget._config import values
 from otel_budget._errors import ErrorAgent
 from otel_budget._telemetry import names
 from otel_budget._telemetry.attributes import usage_attributes
-from otel_budget._usage import LineItem, Tokens
+from otel_budget._usage import OTHER_MODEL, LineItem, Tokens
 from otel_budget._util.faults import guard
 from otel_budget._util.sync import run_sync
 
@@ -71,13 +71,13 @@ def record(
     if model is None and cost is None and not (tokens.input or tokens.output):
         raise values.SettingError("record() needs cost_usd, or a model and its tokens")
     state.ensure_configured()
-    scope, parent = here()
+    scope, parent = current_scope()
     reservations = accounting.reservations_for(scope)
     if cost is None:
-        limited = accounting.has_cost_limit((*scope.budgets, state.process), reservations) is not None
-        charge = charge_for(model or "other", tokens, state.prices.find("", model or ""), cost_limited=limited)
+        limited = accounting.first_cost_limited((*scope.budgets, state.process), reservations) is not None
+        charge = charge_for(model or OTHER_MODEL, tokens, state.prices.find("", model or ""), cost_limited=limited)
     else:
-        charge = LineItem(model or "other", tokens, cost, "user")
+        charge = LineItem(model or OTHER_MODEL, tokens, cost, "user")
     accounting.charge_afterwards(scope, reservations, [charge], int(model is not None), "manual", parent)
     attributes = usage_attributes([charge]) | ({names.REQUEST_MODEL: model} if model else {})
     add_span(f"record {model or ''}".strip(), SpanKind.INTERNAL, attributes)
@@ -102,7 +102,7 @@ def check() -> None:
         otel_budget.record(cost_usd=0.01)
     """
     state.ensure_configured()
-    scope, parent = here()
+    scope, parent = current_scope()
     approval = Approval(scope, is_async=False)
     while True:
         stops = list(_stops(scope, "A limit is used up", after_charge=False))
@@ -117,7 +117,7 @@ def check() -> None:
 
 def stop_after_charge(what: str) -> ErrorAgent | None:
     """Return the error for a limit that a charge has just passed, if any. `what` begins its message."""
-    scope, _ = here()
+    scope, _ = current_scope()
     return _first_enforced(scope, _stops(scope, what, after_charge=True), None)
 
 
@@ -151,7 +151,7 @@ def _stops(scope: Scope, what: str, after_charge: bool) -> Iterator[_Stop]:
 def add_span(name: str, kind: SpanKind, attributes: dict[str, Any]) -> None:
     """Add a span with no duration, for a step that is already over."""
     with guard("recording a step given by hand"):
-        scope, parent = here()
+        scope, parent = current_scope()
         attributes |= {names.RUN_NAME: scope.name} if scope.name else {}
         span = state.providers.tracer().start_span(name, set_span_in_context(parent), kind, attributes)
         add_run_attributes(span, scope.attributes)

@@ -23,7 +23,7 @@ def budgets_above(outer: Scope, limits: Limits) -> tuple[Budget, ...]:
     budgets = outer.budgets
     scope: Scope | None = outer
     while scope is not None:
-        if scope.request_budgets and scope.request is not None and scope.request.answered:
+        if scope.request_budgets and scope.request is not None and scope.request.response_sent:
             # A run that only warns must not lift a limit that is enforced.
             own = [b for b in scope.request_budgets if b.limits.dry_run or not limits.dry_run]
             replaced = [budget for budget in own if set(_kinds(budget.limits)) & set(_kinds(limits))]

@@ -25,7 +25,7 @@ from otel_budget._budgets.refusals import limit_error
 from otel_budget._calls import accounting, traces
 from otel_budget._calls.agents import Agent
 from otel_budget._calls.app_request import AppRequest, current_request, owner_ids
-from otel_budget._calls.scope import LINK, Link, Listener, Scope, scope_under, surroundings
+from otel_budget._calls.scope import LINK, Link, Listener, Scope, enclosing_runs, scope_under
 from otel_budget._calls.span import add_run_attributes
 from otel_budget._calls.state import state
 from otel_budget._config import values
@@ -36,7 +36,7 @@ from otel_budget._telemetry import names
 from otel_budget._telemetry.attributes import run_attributes
 from otel_budget._telemetry.durations import record_duration
 from otel_budget._usage import Remaining, Usage
-from otel_budget._util.background import after_fork, garbage
+from otel_budget._util.background import after_fork, finalizers
 from otel_budget._util.faults import guard
 
 ContextTokens = tuple[Token[Link | None], Any]
@@ -72,7 +72,7 @@ class Run:
         of_request: bool = False,
     ) -> None:
         ensure_active()
-        runs, parent = surroundings()
+        runs, parent = enclosing_runs()
         self.name = name
         self._budget = budget = Budget(
             "run", name, (runs.policy if runs else state.settings.limits).for_child(**limits)
@@ -105,7 +105,7 @@ class Run:
             listeners=outer.listeners if listener is None else (*outer.listeners, listener),
             parent=runs,
             owner=next(owner_ids),
-            request=None if request is None or request.answered else request,
+            request=None if request is None or request.response_sent else request,
             request_budgets=(budget, *parts) if of_request else (),
         )
         self._handling = sys.exception()
@@ -204,7 +204,7 @@ class Run:
         ending, self._handling = stop or error, None
         if isinstance(ending, ErrorAgent):
             ledger.mark_stopped(self._budget, ending, raised=False)
-        garbage.run_safely(self._report, ending)
+        finalizers.run_safely(self._report, ending)
         if stop is not None:
             if error is None:
                 stop.response = result
@@ -256,7 +256,7 @@ def current() -> Run | None:
         if run is not None:
             print(run.remaining.cost)
     """
-    runs, _ = surroundings()
+    runs, _ = enclosing_runs()
     return None if runs is None else runs.run
 
 

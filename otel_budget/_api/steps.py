@@ -9,7 +9,7 @@ from typing import Any
 from otel_budget._adapters.servers.bodies import follow_view
 from otel_budget._api.run import Run
 from otel_budget._calls.scope import Link
-from otel_budget._util.background import garbage
+from otel_budget._util.background import finalizers
 
 
 class Step:
@@ -41,7 +41,7 @@ class Step:
 def finish_with(run: Run, result: Any) -> Any:
     """End the run of a function that has returned, or leave that to the streamed body of the response that it made."""
     if (streamed := follow_view(Step(run), result)) is not None:
-        garbage.start()
+        finalizers.start()
         return streamed
     run._close(None, result)
     return result
@@ -54,7 +54,7 @@ async def drive_coroutine(run: Run, coroutine: Any) -> Any:
 
 
 def drive_generator(run: Run, generator: Any) -> Generator[Any, Any, Any]:
-    garbage.start()
+    finalizers.start()
     advance, value = generator.send, None
     while True:
         with Step(run):

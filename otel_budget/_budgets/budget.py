@@ -89,7 +89,7 @@ class Budget:
     def usage(self) -> Usage:
         return Usage(self.input_tokens, self.output_tokens, to_usd(self.cost), self.turns)
 
-    def measures(self) -> list[tuple[str, int, int]]:
+    def usage_and_limits(self) -> list[tuple[str, int, int]]:
         """The name, the amount used and the limit, for each limit that is set."""
         limits, found = self.limits, []
         if limits.max_cost is not None:
@@ -103,7 +103,7 @@ class Budget:
     def utilization(self) -> float | None:
         """The largest share of a limit that is used."""
         most = None
-        for _, used, limit in self.measures():
+        for _, used, limit in self.usage_and_limits():
             share = used / limit if limit else 1.0
             if most is None or share > most:
                 most = share
@@ -172,7 +172,7 @@ def remaining(budgets: tuple[Budget, ...]) -> Remaining:
     """What the tightest of the budgets has left, of each kind."""
     left: dict[str, int] = {}
     for budget in budgets:
-        for setting, used, limit in budget.measures():
+        for setting, used, limit in budget.usage_and_limits():
             left[setting] = min(max(limit - used, 0), left.get(setting, limit))
     cost = left.get("max_cost")
     return Remaining(None if cost is None else to_usd(cost), left.get("max_turns"), left.get("max_total_tokens"))

@@ -21,7 +21,7 @@ class Send(Struct):
     """The call may go, with an answer of at most `output` tokens."""
 
     output: int
-    tight: Budget | None = None  # the budget that lowered it
+    lowered_by: Budget | None = None
     is_share: bool = False  # it would have got more alone
 
 
@@ -82,7 +82,7 @@ def _share(tight: Sequence[Budget], demand: Demand, worker: int | None, waiter: 
     may_queue = worker not in (None, ON_EVENT_LOOP)
     for budget in tight:
         queue = budget.queue
-        if may_queue and queue is not None and not queue.has_turn(waiter):
+        if may_queue and queue is not None and not queue.is_first(waiter):
             return Wait(budget)
         if may_queue and waiter is None and floor < alone and budget.last_worker != worker:
             return Wait(budget, for_arrivals=True)
@@ -163,7 +163,7 @@ def used_up(budget: Budget, *, passed: bool) -> str | None:
     """The limit that has been reached or, with `passed`, exceeded."""
     if budget.looping_tool is not None and budget.limits.max_repeats is not None:
         return "max_repeats"
-    for setting, used, limit in budget.measures():
+    for setting, used, limit in budget.usage_and_limits():
         if used >= limit + passed:
             return setting
     return None

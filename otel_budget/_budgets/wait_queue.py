@@ -37,7 +37,7 @@ class WaitQueue:
         overdue = time.monotonic() - STUCK_SECONDS
         return next((waiter for _, waiter in self.waiters if waiter.due > overdue), None)
 
-    def has_turn(self, waiter: Waiter | None) -> bool:
+    def is_first(self, waiter: Waiter | None) -> bool:
         """Whether nobody who arrived earlier is still waiting. A call that has only just arrived passes None."""
         first = self.first() if self.waiters else None
         return first is None or (waiter is not None and waiter.ticket <= first.ticket)
@@ -69,7 +69,7 @@ class Waiter:
         """Return when it is worth deciding again, and after `most` seconds at the latest."""
         is_new = queue is not self.queue
         self.join(queue)
-        is_first = queue.has_turn(self)
+        is_first = queue.is_first(self)
         if is_new and is_first:
             return  # room may have appeared before there was anyone to wake
         seconds = min(most, _FIRST_LOOKS_EVERY if is_first else _OTHERS_LOOK_EVERY)

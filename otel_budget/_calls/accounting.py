@@ -34,7 +34,7 @@ def with_quotas(budgets: Sequence[Budget], reservations: Sequence[QuotaReservati
     return budgets
 
 
-def has_cost_limit(budgets: Sequence[Budget], reservations: Sequence[QuotaReservation]) -> Budget | None:
+def first_cost_limited(budgets: Sequence[Budget], reservations: Sequence[QuotaReservation]) -> Budget | None:
     for budget in with_quotas(budgets, reservations) if reservations else budgets:
         if budget.limits.max_cost is not None and not budget.limits.dry_run:
             return budget
@@ -92,7 +92,7 @@ def settle_after_fault(
     if ledger.settle(entry, charges):
         charge_records.publish(charges, time.time(), scope.attributes)
     for reservation in reservations:
-        reservation.lapse(_amount(charges, entry.hold.turns))
+        reservation.settle_if_open(_amount(charges, entry.hold.turns))
 
 
 def worst_case(model: str, hold: Hold) -> LineItem:

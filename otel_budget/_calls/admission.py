@@ -26,7 +26,7 @@ from otel_budget._calls.waiting import Waiting
 from otel_budget._errors import ErrorAgent
 from otel_budget._formats.defaults import default_maximum
 from otel_budget._formats.fields import NOTHING, Json
-from otel_budget._util.background import garbage
+from otel_budget._util.background import finalizers
 from otel_budget._util.sync import current_worker, running_loop
 
 _TOO_SHORT = 1_024  # with a cheaper model at hand, an answer held to less than this does not fit
@@ -58,7 +58,9 @@ class Admission(Plan, ledger.Entry):
     @property
     def lowered(self) -> bool:
         """Whether a limit made this attempt's answer shorter than it could have been."""
-        return self.tight is not None and self.maximum != default_maximum(self.sizing.endpoint, self.sizing.request)
+        return self.lowered_by is not None and self.maximum != default_maximum(
+            self.sizing.endpoint, self.sizing.request
+        )
 
     async def admit(self, turns: int) -> None:
         """Hold the call's worst case on its budgets, waiting for room if need be. If it raises, nothing is held."""
@@ -90,17 +92,17 @@ class Admission(Plan, ledger.Entry):
 
         Our maximum then counts as the caller's own.
         """
-        tight, maximum, request = self.tight, self.maximum, self.sizing.request
+        lowered_by, maximum, request = self.lowered_by, self.maximum, self.sizing.request
         stated, request.max_output, self._editable = request.max_output, maximum or request.max_output, False
         try:
             await self.admit(0)
         finally:
             request.max_output, self._editable = stated, None
-        self.tight, self.maximum = tight, maximum
+        self.lowered_by, self.maximum = lowered_by, maximum
 
     def hold_nothing(self, turns: int) -> None:
         """Count the turn with an empty hold, for usage that can no longer be refused."""
-        self.cost_limit = accounting.has_cost_limit(self.budgets, accounting.reservations_for(self.scope))
+        self.cost_limit = accounting.first_cost_limited(self.budgets, accounting.reservations_for(self.scope))
         self.maximum, self.body_edits, self.reserves = None, NOTHING, False
         ledger.reserve(self, (), Demand(turns=turns))
 
@@ -109,7 +111,7 @@ class Admission(Plan, ledger.Entry):
         ledger.settle(self, (), sent=False)
         self.end_probe()
         for reservation in self.reservations:
-            reservation.cancel()
+            reservation.settle_if_open()
 
     def limited(self) -> Sequence[Budget]:
         """The budgets and quotas that can stop this call."""
@@ -140,9 +142,9 @@ class Admission(Plan, ledger.Entry):
         """Turn tools off, because of this budget's limit."""
         assert self.turn is not None
         self.turn.make_last()
-        size = self.sizing.careful_input
+        size = self.sizing.estimated_input
         self._edit(self._without_tools)
-        self.sizing.careful_input = size  # which rests on the provider's count of the earlier turns
+        self.sizing.estimated_input = size  # which rests on the provider's count of the earlier turns
         budgets = self.scope.budgets
         for run in budgets[budgets.index(budget) if budget in budgets else 0 :]:
             ledger.mark_wrapped_up(run)
@@ -155,7 +157,7 @@ class Admission(Plan, ledger.Entry):
 
     async def _plan_turn(self, turn: Turn, budgets: Sequence[Budget]) -> bool:
         """Make this turn the last if it must be, and keep back what later ones need. True means decide again."""
-        if self.reserves and self.sizing.careful_input is None:  # other agents go by what this one is owed
+        if self.reserves and self.sizing.estimated_input is None:  # other agents go by what this one is owed
             self.sizing.measure()
             return True
         if not turn.is_last and (found := turn.limit_in_the_way(budgets, self.demand)) is not None:
@@ -176,7 +178,7 @@ class Admission(Plan, ledger.Entry):
                 self.reserves = self.reserves or limits.reserves
                 if budget.inherited and not limits.dry_run:
                     raise self.stop(budget, refusals.forked_error(budget, self.sizing.request.model))
-        if state.quotas is not None or state.guards:
+        if state.quotas is not None or state.outside_quotas:
             self.reservations = reservations = []
             for reservation in accounting.reservations_for(self.scope):
                 if reservation.missing is not None:
@@ -187,7 +189,7 @@ class Admission(Plan, ledger.Entry):
                     reservations.append(reservation)
                     self.reserves = True
         if self.reserves:
-            self.cost_limit = accounting.has_cost_limit(self._enforced, self.reservations)
+            self.cost_limit = accounting.first_cost_limited(self._enforced, self.reservations)
 
     async def _wait(self, verdict: Wait) -> None:
         waiting = self._waiting = self._waiting or Waiting(self.sizing.profile, self._is_async)
@@ -209,7 +211,7 @@ class Admission(Plan, ledger.Entry):
         while True:
             budgets = self._enforced
             for reservation in self.reservations:
-                if reservation.answered and not reservation.dry_run:
+                if reservation.has_balances and not reservation.dry_run:
                     budgets = [*budgets, *reservation.budgets]
             if self.scope.policy.fallback and self._would_fall_back(budgets) and self._fall_back():
                 continue
@@ -231,10 +233,12 @@ class Admission(Plan, ledger.Entry):
                 assert self.hold is not None
                 if self._is_async:
                     self.hold.loop = loop
-                    garbage.start()  # a task that is dropped ends its call in a finalizer
-                if (self.tight or probing or self.reservations) and not await self._confirm(self.hold, worker, probing):
+                    finalizers.start()  # a task that is dropped ends its call in a finalizer
+                if (self.lowered_by or probing or self.reservations) and not await self._confirm(
+                    self.hold, worker, probing
+                ):
                     continue
-                if self.tight is not None:
+                if self.lowered_by is not None:
                     self.maximum = verdict.output
                 return None
             if isinstance(verdict, Wait):
@@ -258,32 +262,33 @@ class Admission(Plan, ledger.Entry):
 
         Returns False, with nothing held, to decide again.
         """
-        tight = self.tight
-        short = tight is not None and hold.output < _TOO_SHORT and tight.tightest_setting(self.demand) == "max_cost"
-        cramped = short and self._cheaper_model() is not None
+        cramped = hold.output < _TOO_SHORT and self._is_lowered_for_cost() and self._cheaper_model() is not None
         if not cramped and (not probing or self._become_probe(hold)) and await self._hold_quotas(hold, worker):
             return True
         ledger.settle(self, (), sent=False)
         self.end_probe()
         for reservation in self.reservations:
-            await reservation.withdraw(self._is_async)
+            await reservation.release(self._is_async)
         if cramped:
             self._fall_back()
         self.hold = None
         return False
 
+    def _is_lowered_for_cost(self) -> bool:
+        return self.lowered_by is not None and self.lowered_by.tightest_setting(self.demand) == "max_cost"
+
     async def _hold_quotas(self, hold: Hold, worker: int | None) -> bool:
         """Hold on each quota, which also tells its balance. Returns False if that changes the decision."""
         for reservation in self.reservations:
-            first_look = not reservation.answered
+            first_look = not reservation.has_balances
             try:
                 if not await reservation.reserve(hold, self._is_async):
                     return False
             except ErrorAgent as error:
                 raise self.stop(None, error) from error.__cause__
-            if reservation.answered and reservation.dry_run:
+            if reservation.has_balances and reservation.dry_run:
                 self._predict(reservation.budgets)
-            elif reservation.answered and first_look:
+            elif reservation.has_balances and first_look:
                 verdict = decide(reservation.budgets, self.demand, worker, self._waiter)
                 if not isinstance(verdict, Send) or verdict.output < hold.output:
                     return False

@@ -35,9 +35,9 @@ class Answer(Struct):
 
     def read(self, content: bytes) -> None:
         """Take a whole reply. One that cannot be read is charged an estimate."""
-        self.take(parse_json(content))
+        self.read_parsed(parse_json(content))
 
-    def take(self, document: Any) -> None:
+    def read_parsed(self, document: Any) -> None:
         """Read a whole reply that is already parsed."""
         self.document = document
         try:

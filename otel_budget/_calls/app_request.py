@@ -19,7 +19,7 @@ class AppRequest:
     A request made inside another, as by a mounted app or an eager Celery task, shares the outer one's budget.
     """
 
-    answered = False  # its response has been sent
+    response_sent = False
     ended = False  # its background tasks have run as well
     own_call: Any = None  # the call of this process that sent it, if one did
     messages: Any = None  # on a WebSocket, what starts a new request for each message

@@ -131,6 +131,6 @@ def _learn(admission: Admission, hold: Hold, reply: Reply, charge: LineItem, rat
     for budget in admission.limited():
         near = near or budget.is_near(_NEAR * hold.input_cost, _NEAR * hold.input_tokens)
     as_expected = rates is admission.rates and reply.cost is None and not reply.variant
-    if near or not as_expected or sizing.careful_input is not None or sizing.profile.hidden_input:
+    if near or not as_expected or sizing.estimated_input is not None or sizing.profile.hidden_input:
         sizing.learn(reply, charge, admission.rates, rates, near)
         sizing.profile.last_demand = None

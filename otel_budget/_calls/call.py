@@ -24,7 +24,7 @@ from otel_budget._formats.api import Reply
 from otel_budget._formats.fields import NOTHING, Json
 from otel_budget._formats.gemini import GEMINI
 from otel_budget._usage import LineItem
-from otel_budget._util.background import garbage
+from otel_budget._util.background import finalizers
 from otel_budget._util.faults import report_fault
 
 # Where a call is. Every attempt after the first goes back to "sent".
@@ -98,7 +98,7 @@ class Call:
         if self.span.captured is not None:
             self.answer.needs_text = True
         request = admission.sizing.request
-        if (cache := request.continues) and self.answer.api is GEMINI and cache not in profiles.reply_tokens:
+        if (cache := request.stored_context_id) and self.answer.api is GEMINI and cache not in profiles.reply_tokens:
             self.answer.reply.conversation = cache  # it was made elsewhere, so this reply is what tells its size
         if request.stream:
             self._prepare_stream()
@@ -138,7 +138,7 @@ class Call:
         try:
             if not self._is_finished:
                 self._is_finished = True
-                garbage.run_safely(self._finish, error, charges)
+                finalizers.run_safely(self._finish, error, charges)
         except BaseException:  # an interrupt, after which nobody will come back for the hold
             self._settle((), charges)
             raise
@@ -240,7 +240,7 @@ class Call:
         if not (reply.final or reply.cut) or not sizing.api.turns:
             return charges, None
         tokens, profile = charges[0].tokens, sizing.profile
-        length, was_cut = tokens.output // sizing.request.choices, reply.cut and admission.tight is not None
+        length, was_cut = tokens.output // sizing.request.choices, reply.cut and admission.lowered_by is not None
         profile.answers.append((length, was_cut))
         profile.seconds, profile.uses_cache = seconds, tokens.cache_read > 0
         if tokens.cache_read or reply.continuation:

@@ -20,13 +20,13 @@ def was_cut_by_us(admission: Admission, reply: Reply) -> bool:
 
 async def prepare_resend(admission: Admission, answer: Answer) -> bool:
     """Plan another attempt at an answer that we cut and have charged. Returns False if it could do no better."""
-    hold, tight, turn = admission.hold, admission.tight, admission.turn
-    assert hold is not None and tight is not None
+    hold, budget, turn = admission.hold, admission.lowered_by, admission.turn
+    assert hold is not None and budget is not None
     was_only_a_share = hold.is_share and _more_room_is_left(admission, hold)
-    if was_only_a_share or await _is_allowed_more(admission, answer, tight, hold):
+    if was_only_a_share or await _is_allowed_more(admission, answer, budget, hold):
         admission.cut_at = hold.output
     elif turn is not None and not turn.is_last:  # what was kept back for the last turn is still there
-        admission.make_last_turn(tight)
+        admission.make_last_turn(budget)
     else:
         return False
     return True
@@ -34,24 +34,24 @@ async def prepare_resend(admission: Admission, answer: Answer) -> bool:
 
 def error_for_cut(admission: Admission, reply: Reply) -> ErrorAgent | None:
     """Return the error to raise in place of the reply, if our maximum cut it."""
-    hold, tight = admission.hold, admission.tight
-    if hold is None or tight is None or not was_cut_by_us(admission, reply):
+    hold, budget = admission.hold, admission.lowered_by
+    if hold is None or budget is None or not was_cut_by_us(admission, reply):
         return None
     if hold.is_share and _more_room_is_left(admission, hold):
-        error = stops.cut_by_share(tight, admission.sizing.request, hold.output)
+        error = stops.cut_by_share(budget, admission.sizing.request, hold.output)
     else:
-        error = stops.cut_by_limit(tight, admission.demand, hold.output, hold.is_share)
-    return accounting.note_stop(admission.scope, tight, error)
+        error = stops.cut_by_limit(budget, admission.demand, hold.output, hold.is_share)
+    return accounting.note_stop(admission.scope, budget, error)
 
 
 def predict_cut(admission: Admission, reply: Reply) -> None:
     """In a dry run, record it if the maximum that we would have set would have cut this reply."""
     lowering = admission.prediction and admission.prediction.lowering
-    if not lowering or lowering.tight is None or lowering.is_share or reply.tokens is None:
+    if not lowering or lowering.lowered_by is None or lowering.is_share or reply.tokens is None:
         return
     if reply.tokens.output > lowering.output * admission.sizing.request.choices:
-        error = stops.cut_by_limit(lowering.tight, admission.demand, lowering.output, False)
-        accounting.note_stop(admission.scope, lowering.tight, error, dry_run=True)
+        error = stops.cut_by_limit(lowering.lowered_by, admission.demand, lowering.output, False)
+        accounting.note_stop(admission.scope, lowering.lowered_by, error, dry_run=True)
 
 
 def _more_room_is_left(admission: Admission, hold: Hold) -> bool:

@@ -31,10 +31,10 @@ class Prediction:
             elif isinstance(verdict, Wait):
                 self.wait = verdict
                 _log(verdict.budget, f"would have delayed a call to {demand.model} until others had ended")
-            elif isinstance(verdict, Send) and verdict.tight is not None and verdict.output < demand.output:
+            elif isinstance(verdict, Send) and verdict.lowered_by is not None and verdict.output < demand.output:
                 if self.lowering is None or verdict.output < self.lowering.output:
                     self.lowering = verdict
-                _log(verdict.tight, f"would have lowered the maximum output of a call to {demand.model}")
+                _log(verdict.lowered_by, f"would have lowered the maximum output of a call to {demand.model}")
         return True
 
     def attributes(self) -> dict[str, Any]:

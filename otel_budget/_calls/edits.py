@@ -25,7 +25,7 @@ class Edits(Struct):
     _smaller_tries: int = 0
     _withdrew_usage: bool = False
     _tried_other_field: bool = False
-    _ceiling_is_general: bool = False
+    _maximum_is_general: bool = False
 
     def current(self) -> Json:
         """The fields to merge into the body for the attempt that has just been admitted."""
@@ -63,9 +63,13 @@ class Edits(Struct):
             smaller = self._smaller(rejection, admission.maximum)
             if smaller < USEFUL_OUTPUT and rejection.counts_prompt():  # the prompt is too long, whatever we do
                 return False
-            if admission.tight is not None and smaller >= USEFUL_OUTPUT and self._smaller_tries < _MOST_SMALLER_TRIES:
+            if (
+                admission.lowered_by is not None
+                and smaller >= USEFUL_OUTPUT
+                and self._smaller_tries < _MOST_SMALLER_TRIES
+            ):
                 self._smaller_tries += 1
-                admission.ceiling, self._ceiling_is_general = smaller, not rejection.counts_prompt()
+                admission.host_maximum, self._maximum_is_general = smaller, not rejection.counts_prompt()
                 return True
         admission.rejects_maximum = True
         return True
@@ -74,8 +78,8 @@ class Edits(Struct):
         """Remember for this model what the host had rejected, now that the request has gone through without it."""
         admission = self._admission
         profile = admission.sizing.profile
-        if self._ceiling_is_general and admission.maximum == admission.ceiling:
-            profile.accepted_maximum = admission.ceiling
+        if self._maximum_is_general and admission.maximum == admission.host_maximum:
+            profile.accepted_maximum = admission.host_maximum
         if self._withdrew_usage:
             profile.rejects_usage_option = True
         if self._tried_other_field and admission.maximum is not None:

@@ -106,7 +106,7 @@ class Turn:
         first = next((message for message in messages if message.get("role") == "user"), None)
         opening = ends_of_first_text(first or body.get(sizing.api.conversation_field))
         tools = hash(str(body.get("tools") or body.get("toolConfig") or body.get("functions"))[:2_000])
-        is_under_way = sizing.request.continues is not None or any(
+        is_under_way = sizing.request.stored_context_id is not None or any(
             message.get("role") not in ("system", "developer", "user") for message in messages
         )
         with _lock:
@@ -144,7 +144,7 @@ class Turn:
             for budget in budgets:
                 needed = self._owed(budget, with_turns_in_flight=True)
                 amounts = {"max_cost": needed.cost, "max_total_tokens": needed.tokens, "max_turns": needed.turns + 1}
-                for setting, used, limit in budget.measures():
+                for setting, used, limit in budget.usage_and_limits():
                     if used + amounts[setting] > limit:
                         return budget, setting
         return None

@@ -13,7 +13,7 @@ from otel_budget._calls import accounting, traces
 from otel_budget._calls.admission import ENCLOSING_HOLDS, Admission
 from otel_budget._calls.call import never
 from otel_budget._calls.pricing import GUESSED_RATES
-from otel_budget._calls.scope import here
+from otel_budget._calls.scope import current_scope
 from otel_budget._calls.sizing import Sizing
 from otel_budget._calls.span import add_run_attributes, set_failed
 from otel_budget._calls.state import state
@@ -67,7 +67,7 @@ class PaidTool:
 
     def __init__(self, name: str, cost: int, is_async: bool) -> None:
         self.name, self._cost = name, cost
-        self._scope, self._parent = here()
+        self._scope, self._parent = current_scope()
         self._admission = Admission(_FixedPrice(name, cost), self._scope, self._parent, is_async, never)
         self._span: Span = INVALID_SPAN
         self._context: Any = None

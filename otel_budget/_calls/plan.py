@@ -33,7 +33,7 @@ class Plan:
 
     # What earlier attempts have shown.
     cut_at: int | None = None  # a share cut the answer at this length
-    ceiling: int | None = None  # the host rejected a larger maximum
+    host_maximum: int | None = None  # the host rejected a larger maximum
     rejects_maximum = False  # the host takes the request only with the caller's own maximum, or none
 
     @property
@@ -60,10 +60,10 @@ class Plan:
                 stated = self.maximum = min(most, sizing.model_maximum(self.rates) or most)
         if not self.reserves:
             return Demand(request.model, turns)
-        if sizing.careful_input is None:  # nothing is lowered or refused on a rough demand
+        if sizing.estimated_input is None:  # nothing is lowered or refused on a rough demand
             return sizing.demand(self.rates, turns, stated, lowerable)
         demand = sizing.demand(self.rates, turns, stated, lowerable and self.editable)
-        ceilings = [demand.lowered_at_most, self.ceiling, sizing.profile.accepted_maximum]
+        ceilings = [demand.lowered_at_most, self.host_maximum, sizing.profile.accepted_maximum]
         if stated is None:
             ceilings[0] = demand.lowered_at_most - sizing.output_so_far
             ceilings.append(default_maximum(sizing.endpoint, request))

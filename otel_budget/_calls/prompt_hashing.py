@@ -29,7 +29,7 @@ def describe_prompt(sizing: Sizing) -> PromptHashes | None:
     Returns None for work that is not a turn, and for a prompt of which the provider keeps a part that we cannot see.
     """
     api, body = sizing.api, sizing.request.body
-    if not api.turns or sizing.is_batch or sizing.request.continues is not None:
+    if not api.turns or sizing.is_batch or sizing.request.stored_context_id is not None:
         return None
     blocks = list(blocks_of(api, body))
     if not blocks:

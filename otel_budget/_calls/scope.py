@@ -95,9 +95,9 @@ IN_GENERATORS: dict[int, Link] = {}
 _untraced: Scope | None = None
 
 
-def watching() -> bool:
+def is_counting() -> bool:
     """Whether calls made here are ours to count."""
-    return state.instrumented or bool(state.guards) or current_link() is not None or bool(IN_GENERATORS)
+    return state.instrumented or bool(state.outside_quotas) or current_link() is not None or bool(IN_GENERATORS)
 
 
 def current_link() -> Link | None:
@@ -108,7 +108,7 @@ def current_link() -> Link | None:
     return link
 
 
-def surroundings() -> tuple[Scope | None, Span]:
+def enclosing_runs() -> tuple[Scope | None, Span]:
     """The enclosing runs, if any, and the parent for a new span."""
     span, link = get_current_span(), current_link()
     if IN_GENERATORS and (lost := _lost_link(link)) is not None:
@@ -163,10 +163,10 @@ def with_agent(scope: Scope, span: Span) -> Scope:
     return replace(scope, attributes={**node.agent.attributes_for_calls(), **scope.attributes})
 
 
-def here() -> tuple[Scope, Span]:
+def current_scope() -> tuple[Scope, Span]:
     """The scope of a call that is made here, and the parent for its span."""
     global _untraced
-    (runs, span), request = surroundings(), inherited(REQUEST)
+    (runs, span), request = enclosing_runs(), inherited(REQUEST)
     if runs is not None or span is not INVALID_SPAN or request is not None:
         return with_agent(scope_under(runs, span, request), span), span
     if _untraced is None or _untraced.budgets[0] is not state.untraced or _untraced.policy is not state.settings.limits:

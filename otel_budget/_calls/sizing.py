@@ -54,7 +54,7 @@ class Sizing:
 
     def __init__(self, api: Api, endpoint: Endpoint, request: Request) -> None:
         self.api, self.endpoint, self.request = api, endpoint, request
-        self.careful_input: int | None = None
+        self.estimated_input: int | None = None
         self.profile = profiles.profile_of(endpoint.url, request.model)
         if _NEW_MAX_FIELD in request.body and (self.profile.ignores_new_max_field or endpoint.provider == "deepseek"):
             request.max_output = as_count(request.body.get("max_tokens")) or None
@@ -77,8 +77,8 @@ class Sizing:
         """The worst case. The input is a rough bound until `measure` has been called."""
         request, profile = self.request, self.profile
         prompt = self._prompt or self._survey()
-        if self.careful_input is not None:
-            demand = self._worst_case(prompt, self.careful_input, rates, turns, stated, lowerable)
+        if self.estimated_input is not None:
+            demand = self._worst_case(prompt, self.estimated_input, rates, turns, stated, lowerable)
             if request.stream:
                 demand.floor = profile.floor(stream=True)
             elif has_effects(request.body):  # it is never sent twice, so it waits for all the room that there is
@@ -93,7 +93,7 @@ class Sizing:
             or prompt.fees
             or prompt.long_cache
             or request.units
-            or request.stand_ins
+            or request.fallback_models
             or request.output_unit
         ):
             return self._worst_case(prompt, tokens, rates, turns, stated, lowerable)
@@ -126,13 +126,13 @@ class Sizing:
             output_rate += max(tier.surcharges.get(request.output_unit, 0), 0)
         if self.endpoint.provider == "x_ai" and self.api.turns and "non-reasoning" not in request.model:
             picos += _UNBOUNDED_REASONING * output_rate * request.choices
-        for model in request.stand_ins:
+        for model in request.fallback_models:
             other = (state.prices.find(self.endpoint.url, model) or rates or GUESSED_RATES).tier(tokens)
             picos, output_rate = picos + tokens * other.highest_input, output_rate + other.highest_output
-        attempts = 1 + len(request.stand_ins)
+        attempts = 1 + len(request.fallback_models)
         if markup != 1:
             picos, output_rate = math.ceil(picos * markup), math.ceil(output_rate * markup)
-        likely = self.careful_input or max(tokens - _HIDDEN_PROMPT, 0) // _BYTES_IN_A_TOKEN
+        likely = self.estimated_input or max(tokens - _HIDDEN_PROMPT, 0) // _BYTES_IN_A_TOKEN
         likely_cost = to_nanos_up(picos) * likely // max(tokens, 1) + prompt.fees + profile.fee
         return Demand(
             request.model,
@@ -144,13 +144,13 @@ class Sizing:
             request.choices * attempts,
             min(output, request.least_output) if lowerable else output,
             known_maximum or stated or _WIDELY_ACCEPTED_MAXIMUM,
-            self.careful_input is None,
+            self.estimated_input is None,
             expected_input=None if self.endpoint.keeps_generating else (likely_cost, likely),
         )
 
     def measure(self) -> int:
         """A careful estimate of the input. A prefix that was sent before counts as the provider counted it."""
-        if self.careful_input is None:
+        if self.estimated_input is None:
             pieces = self._pieces()
             hashes = self._hashes(pieces)
             known, start = self._added_input(), 0
@@ -161,8 +161,8 @@ class Sizing:
             name = (self.profile.served or self.request.model).lower()
             rest = Prompt.merged(pieces[start:])
             self.api.survey(self.request, rest)
-            self.careful_input = known + rest.estimate(name, with_template=start == 0 and self.api.turns > 0)
-        return self.careful_input
+            self.estimated_input = known + rest.estimate(name, with_template=start == 0 and self.api.turns > 0)
+        return self.estimated_input
 
     def most_input(self) -> int | None:
         """The largest input count that is plausible, or None if the provider may add input of its own."""
@@ -201,11 +201,11 @@ class Sizing:
                 profile.markup = max(profile.markup, min(charge.cost / listed, _MOST_MARKUP))
                 profile.fee = max(profile.fee, charge.cost - int(listed * profile.markup))
         # A miss on a long prompt is its density, not something that the host adds to every prompt.
-        if self.careful_input is not None and self.careful_input < tokens.input <= 2 * _MOST_HIDDEN:
-            profile.hidden_input += tokens.input - self.careful_input
+        if self.estimated_input is not None and self.estimated_input < tokens.input <= 2 * _MOST_HIDDEN:
+            profile.hidden_input += tokens.input - self.estimated_input
         if profile.hidden_input:
             profile.hidden_input = min(profile.hidden_input, tokens.input, _MOST_HIDDEN)
-        if near or self.careful_input is not None:
+        if near or self.estimated_input is not None:
             profiles.prefix_tokens.put(self._hash or self._hashes(self._pieces())[-1], tokens.input)
 
     def check_maximum_was_obeyed(self, tokens: Tokens) -> None:
@@ -248,7 +248,7 @@ class Sizing:
         if request.unpriced_fee is not None:
             priced = state.prices.find(self.endpoint.url, request.unpriced_fee)
             prompt.fees += max(worst_guardrail_fee(request, prompt), priced.cost(Tokens()) if priced else 0)
-        if request.continues is not None and request.continues not in profiles.reply_tokens:
+        if request.stored_context_id is not None and request.stored_context_id not in profiles.reply_tokens:
             prompt.open_ended = True
         return prompt
 
@@ -276,7 +276,7 @@ class Sizing:
         return pieces
 
     def _hashes(self, pieces: list[Prompt]) -> list[int]:
-        hashes = [hash((self.endpoint.url, self.request.model, self.request.continues))]
+        hashes = [hash((self.endpoint.url, self.request.model, self.request.stored_context_id))]
         for piece in pieces:
             hashes.append(hash((hashes[-1], piece.fingerprint())))
         self._hash = hashes[-1]
@@ -287,8 +287,8 @@ class Sizing:
         tokens = self.api.base_tokens + self.profile.hidden_input
         if self.request.continuation is not None:  # the answer so far is billed again, as input
             tokens += self.output_so_far or STORED_CONTEXT_TOKENS
-        if self.request.continues is not None:
-            tokens += profiles.reply_tokens.get(self.request.continues, STORED_CONTEXT_TOKENS)
+        if self.request.stored_context_id is not None:
+            tokens += profiles.reply_tokens.get(self.request.stored_context_id, STORED_CONTEXT_TOKENS)
         return tokens
 
 

@@ -123,7 +123,7 @@ class CallSpan(Struct):
                 error_type = type(error).__qualname__ if error is not None else reply.error
                 seconds = perf_counter() - self._began
                 first_output = None if answer.first_output_at is None else answer.first_output_at - self._began
-                if admission.waited or admission.tight or admission.turn or self._resends or self.retry_cost:
+                if admission.waited or admission.lowered_by or admission.turn or self._resends or self.retry_cost:
                     self._record_limits_and_retries(admission)
                 if span.is_recording() or self.captured is not None:
                     attributes = ending_attributes(reply, charges, tools, error_type, answer.stop)
@@ -148,7 +148,7 @@ class CallSpan(Struct):
                     exemplar = None
                     if seconds > metrics.slowest:  # keeping every span of a batch alive would cost too much
                         metrics.slowest, exemplar = seconds, self.context
-                    metrics.later(record_calls, kind, (seconds, first_output, charges, exemplar))
+                    metrics.enqueue(record_calls, kind, (seconds, first_output, charges, exemplar))
             finally:
                 span.end()
         except Exception as fault:
@@ -158,7 +158,7 @@ class CallSpan(Struct):
         attributes: dict[str, Any] = {}
         if admission.waited:
             attributes[names.WAIT] = admission.waited
-        if admission.tight is not None:
+        if admission.lowered_by is not None:
             attributes[names.LOWERED] = True
             count_lowered(self._scope)
         if admission.turn is not None and admission.turn.is_last:

@@ -39,7 +39,9 @@ class State:
 
     def __init__(self) -> None:
         self.providers = Providers(self._gauged_quotas)
-        self.guards: list[QuotaSet] = []  # set from outside the program, so its own instrument() cannot lift them
+        self.outside_quotas: list[
+            QuotaSet
+        ] = []  # set from outside the program, so its own instrument() cannot lift them
         self.observers: list[Observer] = []
         self.ambient: Any = None  # a Link to the run of the test in progress, for code that is in no other run
         self.store_clients: dict[tuple[str | None, str], StoreClient] = {}
@@ -54,9 +56,9 @@ class State:
         self.untraced = Budget("trace", None, self.settings.limits, untraced=True)
         self.process = Budget("process", None, self.settings.limits)
         self._files: list[SpanExporter] = []
-        guarding = [guard.store_client for guard in self.guards]
+        in_use = [quotas.store_client for quotas in self.outside_quotas]
         self.store_clients = {
-            key: store_client for key, store_client in self.store_clients.items() if store_client in guarding
+            key: store_client for key, store_client in self.store_clients.items() if store_client in in_use
         }
         catalog.keep_fresh(False)
 
@@ -87,7 +89,7 @@ class State:
     def has_limits(self) -> bool:
         """Whether a call can be refused even outside any run."""
         limits = self.settings.limits
-        if self.guards or (self.quotas is not None and not self.quotas.dry_run):
+        if self.outside_quotas or (self.quotas is not None and not self.quotas.dry_run):
             return True
         return not limits.dry_run and (limits.binds or self.process.limits.binds)
 
@@ -95,8 +97,12 @@ class State:
         """All that a call counts against. Dry runs come last, so that they only see calls that are sent."""
         quotas = self.quotas
         if quotas is None:
-            return self.guards
-        return [*self.guards, quotas] if quotas.dry_runs is None else [*self.guards, quotas, quotas.dry_runs]
+            return self.outside_quotas
+        return (
+            [*self.outside_quotas, quotas]
+            if quotas.dry_runs is None
+            else [*self.outside_quotas, quotas, quotas.dry_runs]
+        )
 
     def find_store(self, settings: Settings) -> tuple[str | None, str]:
         """The quota store's URL, or None for the default, and the service whose quotas they are."""

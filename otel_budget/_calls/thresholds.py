@@ -36,14 +36,14 @@ def announce_refusal(budget: Budget, setting: str, span: Span) -> None:
     if setting in ("max_cost", "max_total_tokens") and budget.limits.thresholds:
         if isinstance(budget, QuotaBudget) and not budget.quota.is_first_refusal(budget):
             return  # each call has a new budget, which cannot remember
-        used = max(_fraction(budget, *measure) for measure in budget.measures())
+        used = max(_fraction(budget, *measure) for measure in budget.usage_and_limits())
         _announce_between(budget, max(ledger.mark_announced(budget, 1.0), used), 1.0, budget.span or span)
 
 
 def announce_for_quota(scope: Scope, span: Span, budget: Budget, amount: Amount) -> None:
     """Announce the thresholds that adding `amount` crossed. So of all processes, exactly one announces each."""
     added = {"max_cost": amount.cost, "max_total_tokens": amount.tokens, "max_turns": amount.turns}
-    measures = budget.measures()
+    measures = budget.usage_and_limits()
     before = max(_fraction(budget, setting, used - added[setting], limit) for setting, used, limit in measures)
     after = max(_fraction(budget, *measure) for measure in measures)
     span = span if span.is_recording() else scope.budgets[-1].span or span
@@ -71,7 +71,7 @@ def _fraction(budget: Budget, setting: str, used: int, limit: int) -> float:
 def _announce_between(budget: Budget, before: float, after: float, span: Span) -> None:
     for fraction in budget.limits.thresholds:
         if before < fraction <= after:
-            setting, used, limit = max(budget.measures(), key=lambda measure: _fraction(budget, *measure))
+            setting, used, limit = max(budget.usage_and_limits(), key=lambda measure: _fraction(budget, *measure))
             unit = to_usd if setting == "max_cost" else int
             threshold = Threshold(
                 budget.kind, budget.name, budget.quota_key, setting, fraction, unit(used), unit(limit), budget.usage()

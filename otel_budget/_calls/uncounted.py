@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from otel_budget._calls import accounting
-from otel_budget._calls.scope import Scope, here, watching
+from otel_budget._calls.scope import Scope, current_scope, is_counting
 from otel_budget._calls.state import state
 from otel_budget._errors import ErrorAgent
 
@@ -16,9 +16,9 @@ def is_limited(scope: Scope) -> bool:
 
 def refuse_uncounted(what: str, name: str, advice: str = "") -> None:
     """Raise if a limit applies here. `name` is the one in `skip_sdks` that lets the call through."""
-    if not watching() or (name in state.settings.skip_sdks and not state.guards):
+    if not is_counting() or (name in state.settings.skip_sdks and not state.outside_quotas):
         return
-    scope, parent = here()
+    scope, parent = current_scope()
     if is_limited(scope):
         error = ErrorAgent(
             f"Refused {what}: otel-budget cannot count it, so the limits would not bind.{advice and ' '}{advice}"

@@ -23,7 +23,7 @@ class Waiting:
     """One call's time in the queues, from its first wait until it is admitted or gives up."""
 
     seconds = 0.0  # spent waiting for other calls to end
-    _ticket: QuotaReservation | None = None
+    _empty_hold: QuotaReservation | None = None
 
     def __init__(self, profile: ModelProfile, is_async: bool) -> None:
         self.waiter, self._is_async = Waiter(is_async), is_async
@@ -37,17 +37,17 @@ class Waiting:
 
         Only the first call that waits for the quota does so.
         """
-        if self._ticket is None and budget.queue is not None and budget.queue.has_turn(self.waiter):
+        if self._empty_hold is None and budget.queue is not None and budget.queue.is_first(self.waiter):
             for reservation in reservations:
                 if budget in reservation.budgets:
-                    hold, self._ticket = Hold(Demand(turns=0), 0), reservation.for_waiting()
+                    hold, self._empty_hold = Hold(Demand(turns=0), 0), reservation.for_waiting()
                     hold.deferred = True  # so that nobody waits for it
-                    await self._ticket.reserve(hold, self._is_async)
+                    await self._empty_hold.reserve(hold, self._is_async)
 
     def end(self) -> None:
         self.waiter.leave()
-        if self._ticket is not None:
-            self._ticket.cancel()
+        if self._empty_hold is not None:
+            self._empty_hold.settle_if_open()
 
     async def for_arrivals(self, queue: WaitQueue) -> None:
         """Let the other calls of a `gather` or a thread pool reach the queue, so that the first takes only its share.
@@ -64,18 +64,18 @@ class Waiting:
     async def for_room(self, budget: Budget, queue: WaitQueue) -> bool:
         """Wait until it is worth deciding again. Returns False once the queue has stood still for `max_wait`."""
         began, first = time.monotonic(), queue.first()
-        has_turn = queue.has_turn(self.waiter)
-        if first is not self._first and not has_turn:
+        is_first = queue.is_first(self.waiter)
+        if first is not self._first and not is_first:
             self._first, self._moved_at = first, began
-        elif has_turn and self._first is not None:  # from here on, nothing that other calls do gives it more time
+        elif is_first and self._first is not None:  # from here on, nothing that other calls do gives it more time
             self._first, self._moved_at = None, began
         patience = self._moved_at + state.settings.max_wait - began
         if patience <= 0:
             return False
-        if has_turn:
+        if is_first:
             log_once("wait", "A call waits for others to end, since they hold its budget.", level=logging.INFO)
             queue.busy_until = began + 2 * self._call_seconds
-        if has_turn or self._skips_queue:
+        if is_first or self._skips_queue:
             for hold in budget.local_holds():
                 hold.read_ahead()
         await self.waiter.wait_in(queue, min(patience, _LONGEST_PAUSE) if self._skips_queue else patience)

@@ -35,9 +35,9 @@ class Request(Struct, gc=False):
     output_unit: str | None = None  # a costlier kind of output that was asked for
     units: dict[str, float] | None = None  # what is billed by the request, where the reply has no usage
     expected: Tokens | None = None  # charged as an estimate, should the reply have no usage
-    stand_ins: tuple[str, ...] = ()  # models that the provider may try in turn, each billed
+    fallback_models: tuple[str, ...] = ()  # models that the provider may try in turn, each billed
     continuation: int | None = None  # identifies an answer that this request goes on with
-    continues: str | None = None  # the id of context that the provider stores
+    stored_context_id: str | None = None  # the id of context that the provider stores
     unpriced_fee: str | None = None  # the name of a fee that is due, unless the reply's `fees` tell how much
     json_size: int = 0  # of the body as it is sent, in bytes, if that is known
 

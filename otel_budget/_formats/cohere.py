@@ -92,7 +92,7 @@ class FirstVersion(Api):
     def read_request(self, body: Json) -> Request:
         request = super().read_request(body)
         request.choices = as_count(body.get("num_generations")) or 1
-        request.continues = as_text(body.get("conversation_id"))
+        request.stored_context_id = as_text(body.get("conversation_id"))
         return request
 
     def read_reply(self, document: Json, reply: Reply) -> None:

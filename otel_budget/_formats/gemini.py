@@ -117,7 +117,7 @@ class Gemini(Api):
             request.attributes["gen_ai.output.type"] = "json"
         if (tier := field(body, "serviceTier")) and "priority" in str(tier).lower():
             request.variant = tier_variant("priority")
-        request.continues = _cache_id(field(body, "cachedContent"))
+        request.stored_context_id = _cache_id(field(body, "cachedContent"))
         return request
 
     def survey(self, request: Request, prompt: Prompt) -> None:

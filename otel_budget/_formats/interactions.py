@@ -52,7 +52,7 @@ class Interactions(Api):
         request = super().read_request({**config, "model": model, "stream": body.get("stream")})
         request.body = body
         request.lowerable = "agent" not in body
-        request.continues = as_text(body.get("previous_interaction_id"))
+        request.stored_context_id = as_text(body.get("previous_interaction_id"))
         read_output_kind(request, body.get("response_modalities"))
         if body.get("service_tier") == "priority":
             request.variant = tier_variant("priority")

@@ -35,7 +35,7 @@ class Messages(Api):
         if request.max_output is None and body.get("max_tokens") == 0:  # only fills the cache
             request.max_output, request.lowerable = 0, False
         if "thread" in body:
-            request.continues = as_text(as_object(body["thread"]).get("previous_message_id"))
+            request.stored_context_id = as_text(as_object(body["thread"]).get("previous_message_id"))
         if body.get("fallbacks"):
             _read_fallbacks(request)
         return request
@@ -124,7 +124,7 @@ def _least_output(fields: Json) -> int:
 def _read_fallbacks(request: Request) -> None:
     """Note the models that Anthropic tries, and bills, if one declines midway. It does not name its default one."""
     for entry in as_objects(request.body["fallbacks"]) or [{}]:
-        request.stand_ins += (as_text(entry.get("model")) or request.model,)
+        request.fallback_models += (as_text(entry.get("model")) or request.model,)
         request.least_output = max(request.least_output, _least_output(entry))
         if request.max_output:
             request.max_output = max(request.max_output, as_count(entry.get("max_tokens")) or 0)

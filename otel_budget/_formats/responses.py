@@ -25,7 +25,7 @@ class Responses(Api):
     def read_request(self, body: Json) -> Request:
         request = super().read_request(body)
         conversation = as_text(body.get("conversation")) or as_text(as_object(body.get("conversation")).get("id"))
-        request.continues = as_text(body.get("previous_response_id")) or conversation
+        request.stored_context_id = as_text(body.get("previous_response_id")) or conversation
         if conversation:
             request.attributes["gen_ai.conversation.id"] = conversation
         if effort := as_text(as_object(body.get("reasoning")).get("effort")):

@@ -115,7 +115,7 @@ class Guard(QuotaSet):
         self.activate()
         if self.limits:
             require_hooks()
-        state.guards, state.observers = [*state.guards, self], [*state.observers, self]
+        state.outside_quotas, state.observers = [*state.outside_quotas, self], [*state.observers, self]
         boot.carried.update(_variables(joined()))
         boot.carry_into_children()
 
@@ -132,7 +132,7 @@ class Guard(QuotaSet):
             for name, value in before.items():
                 os.environ.pop(name, None)
                 os.environ.update({} if value is None else {name: value})
-            state.guards = [guard for guard in state.guards if guard is not self]
+            state.outside_quotas = [guard for guard in state.outside_quotas if guard is not self]
             state.observers = [observer for observer in state.observers if observer is not self]
             boot.carried.clear()
             boot.carried.update(_variables(joined()) if joined() else {})
@@ -183,4 +183,4 @@ def _store_client_key(folder: Path) -> tuple[str, str]:
 
 def joined() -> list[Guard]:
     """The guards that this process is under, outermost first."""
-    return [guard for guard in state.guards if isinstance(guard, Guard)]
+    return [guard for guard in state.outside_quotas if isinstance(guard, Guard)]

@@ -58,5 +58,5 @@ def configure_or_wait_for_name(store_client: StoreClient) -> None:
 
 def stop_waiting_for_name() -> None:
     """Drop `UnnamedQuotas` after the last guard, or later code would be refused over settings that it never loaded."""
-    if isinstance(state.quotas, UnnamedQuotas) and not state.guards:
+    if isinstance(state.quotas, UnnamedQuotas) and not state.outside_quotas:
         activation.deactivate()

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from opentelemetry.trace import Span
 
-from otel_budget._calls.scope import Link, Scope, here, watching
+from otel_budget._calls.scope import Link, Scope, current_scope, is_counting
 from otel_budget._errors import ErrorAgent
 from otel_budget._guard.boot import _otel_budget_boot as boot
 from otel_budget._proxy.agents import claude
@@ -46,7 +46,7 @@ class AgentSession:
         return launch
 
     def follow_current_run(self) -> None:
-        self._run, self.stop = here() if watching() else None, None
+        self._run, self.stop = current_scope() if is_counting() else None, None
 
     def close(self) -> None:
         """Stop the proxy. This blocks until the calls in flight have been settled."""

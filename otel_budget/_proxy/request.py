@@ -14,8 +14,8 @@ from multidict import CIMultiDict
 from yarl import URL
 
 from otel_budget._adapters.http.client import Edited, HttpRequest
-from otel_budget._adapters.http.recognition import target_of
-from otel_budget._adapters.http.sdk_call import Hint
+from otel_budget._adapters.http.recognition import destination_of
+from otel_budget._adapters.http.sdk_call import SdkHint
 from otel_budget._calls.streams.body import StreamBody
 from otel_budget._calls.streams.reader import StreamReader
 from otel_budget._formats.fields import as_object, parse_json
@@ -63,10 +63,14 @@ class RelayedRequest(HttpRequest):
     ) -> None:
         self._session, self._upstream, self._headers, self._body = session, upstream, headers, body
         self.method, self.origin, self.target = method, upstream.origin, upstream.base_path + target
-        self.hint = Hint(upstream.provider)
+        self.hint = SdkHint(upstream.provider)
         path = self.target.partition("?")[0]
-        if method == "POST" and target_of(method, self.origin, path, self.hint) is None and _may_be_billed(path, body):
-            self.hint = Hint(upstream.provider, api=_UNKNOWN_CALL)
+        if (
+            method == "POST"
+            and destination_of(method, self.origin, path, self.hint) is None
+            and _may_be_billed(path, body)
+        ):
+            self.hint = SdkHint(upstream.provider, api=_UNKNOWN_CALL)
 
     def header(self, name: str) -> str:
         return self._headers.get(name, "")
@@ -74,7 +78,7 @@ class RelayedRequest(HttpRequest):
     def headers(self) -> Mapping[str, str]:
         return {name.lower(): value for name, value in self._headers.items()}
 
-    def content_at_hand(self) -> bytes:
+    def buffered_content(self) -> bytes:
         return self._body
 
     async def read_body(self) -> bytes:

@@ -63,7 +63,7 @@ def run_attributes(budget: Budget) -> dict[str, Any]:
         "otel_budget.run.output_tokens": budget.output_tokens,
         "otel_budget.run.model_calls": budget.turns,
     }
-    for setting, _, limit in budget.measures():
+    for setting, _, limit in budget.usage_and_limits():
         attributes[f"otel_budget.limit.{setting}"] = to_usd(limit) if setting == "max_cost" else limit
     if budget.unpriced_calls:
         attributes["otel_budget.run.unpriced_calls"] = budget.unpriced_calls

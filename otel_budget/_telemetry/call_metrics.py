@@ -38,11 +38,11 @@ def _labels(
     metrics: Metrics, api: Api, endpoint: Endpoint, model: str, served: str | None, error_type: str | None, priced: bool
 ) -> dict[str, Any]:
     labels = {names.OPERATION: api.operation, **endpoint.attributes}
-    labels[names.REQUEST_MODEL] = metrics.bounded("model", model) if priced else OTHER
+    labels[names.REQUEST_MODEL] = metrics.cap_cardinality("model", model) if priced else OTHER
     if served:
-        labels[names.RESPONSE_MODEL] = metrics.bounded(names.RESPONSE_MODEL, served) if priced else OTHER
-    if not endpoint.known and metrics.bounded("server", endpoint.url) == OTHER:
+        labels[names.RESPONSE_MODEL] = metrics.cap_cardinality(names.RESPONSE_MODEL, served) if priced else OTHER
+    if not endpoint.known and metrics.cap_cardinality("server", endpoint.url) == OTHER:
         labels["server.address"], labels["server.port"] = OTHER, 0
     if error_type:
-        labels[names.ERROR_TYPE] = metrics.bounded(names.ERROR_TYPE, error_type)
+        labels[names.ERROR_TYPE] = metrics.cap_cardinality(names.ERROR_TYPE, error_type)
     return labels

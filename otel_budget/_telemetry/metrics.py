@@ -41,7 +41,7 @@ _MOST_BACKLOG = 16_384  # about 5 MB
 _NO_SPAN = Context({"otel_budget.no_span": True})
 
 _lock = fork_safe_lock()
-_catching_up = fork_safe_lock()
+_draining = fork_safe_lock()
 _recorder = Worker("metrics")
 
 
@@ -66,7 +66,7 @@ class Metrics:
         self._values: dict[str, set[Any]] = {}
         self._read_quotas = quotas
         self._clear()
-        after_fork(self._go_silent)
+        after_fork(self._stop_reporting)
         # Keeps these sums apart from another process's, even if the app's resource has no unique service.instance.id.
         writer = {"otel_budget.writer": os.urandom(6).hex()}
         meter = provider.get_meter(names.SCOPE, schema_url=names.SCHEMA_URL, attributes=writer)
@@ -106,7 +106,7 @@ class Metrics:
             about = f"The {field} of a quota, or of its fullest key."
             gauge(f"otel_budget.quota.{field}", [partial(self._observe_quotas, field)], unit, about)
 
-    def _go_silent(self) -> None:
+    def _stop_reporting(self) -> None:
         """Stop reporting in a forked child, which gets a `Metrics` of its own.
 
         If the child reused these instruments, a delta reader would subtract the parent's sums from the child's.
@@ -119,26 +119,26 @@ class Metrics:
         self._usage: dict[Labels, list[int]] = {}
         self._refusals: dict[Labels, int] = {}
         self._store_errors = 0
-        self._is_relieving = False
+        self._is_drain_queued = False
         self.slowest = self._costliest = 0.0  # of the calls and the runs in the backlog, which become exemplars
         self._backlog: deque[tuple[Recorder, Hashable, Any]] = deque()
 
-    def later(self, record: Recorder, kind: Hashable, item: Any) -> None:
+    def enqueue(self, record: Recorder, kind: Hashable, item: Any) -> None:
         """Queue an item. Before the next collection, `record(self, kind, items)` gets all the items of its kind."""
         self._backlog.append((record, kind, item))
         if len(self._backlog) >= _MOST_BACKLOG:
-            self._relieve()
+            self._drain_in_background()
 
-    def _relieve(self) -> None:
+    def _drain_in_background(self) -> None:
         if len(self._backlog) >= 2 * _MOST_BACKLOG:  # our thread cannot keep up, or cannot start
-            self._catch_up()
-        elif not self._is_relieving:
-            self._is_relieving = True
+            self._drain()
+        elif not self._is_drain_queued:
+            self._is_drain_queued = True
             _recorder.start()
-            _recorder.submit(self._catch_up)
+            _recorder.submit(self._drain)
 
-    def _catch_up(self) -> None:
-        with _catching_up:
+    def _drain(self) -> None:
+        with _draining:
             self.slowest = self._costliest = 0.0
             batches: defaultdict[tuple[Recorder, Hashable], list[Any]] = defaultdict(list)
             for _ in range(len(self._backlog)):
@@ -147,9 +147,9 @@ class Metrics:
             for (record, kind), items in batches.items():
                 with guard("recording metrics"):
                     record(self, kind, items)
-            self._is_relieving = False
+            self._is_drain_queued = False
 
-    def bounded(self, label: str, value: Any) -> Any:
+    def cap_cardinality(self, label: str, value: Any) -> Any:
         """Return the value, or `other` if it is new and the label has too many values already."""
         seen = self._values.get(label) or self._values.setdefault(label, set())
         if value not in seen:
@@ -160,15 +160,15 @@ class Metrics:
 
     def run_labels(self, name: str | None, attributes: Mapping[str, Any], chosen: Sequence[str]) -> Labels:
         """Return a run's labels: its name, its agent's, and those of its attributes that are `chosen`."""
-        labels: Labels = ((names.RUN_NAME, self.bounded(names.RUN_NAME, name)),) if name else ()
+        labels: Labels = ((names.RUN_NAME, self.cap_cardinality(names.RUN_NAME, name)),) if name else ()
         for label in (names.AGENT_NAME, *chosen) if attributes else ():
             if label in attributes:
-                labels += ((label, self.bounded(label, str(attributes[label]))),)
+                labels += ((label, self.cap_cardinality(label, str(attributes[label]))),)
         return labels
 
     def count_charges(self, charges: Sequence[LineItem], provider: str, run_labels: Labels) -> None:
         """Add charges to the cost and token counters."""
-        self.later(Metrics._add_charges, (provider, run_labels), charges)
+        self.enqueue(Metrics._add_charges, (provider, run_labels), charges)
 
     def _add_charges(self, kind: tuple[str, Labels], calls: list[Sequence[LineItem]]) -> None:
         alike: defaultdict[tuple[Any, ...], list[LineItem]] = defaultdict(list)
@@ -181,11 +181,11 @@ class Metrics:
         """Add charges that have the same labels."""
         model, source, unpriced, tool = charges[0].model, charges[0].source, charges[0].unpriced, charges[0].tool
         if tool is not None:
-            run_labels += ((names.TOOL_NAME, self.bounded(names.TOOL_NAME, tool)),)
+            run_labels += ((names.TOOL_NAME, self.cap_cardinality(names.TOOL_NAME, tool)),)
         origin = names.COST_SOURCE, source or "none"
         key: Labels = (
-            (names.PROVIDER, self.bounded(names.PROVIDER, provider)),
-            (names.REQUEST_MODEL, OTHER if unpriced else self.bounded("model", model)),
+            (names.PROVIDER, self.cap_cardinality(names.PROVIDER, provider)),
+            (names.REQUEST_MODEL, OTHER if unpriced else self.cap_cardinality("model", model)),
             origin,
             *run_labels,
         )
@@ -216,7 +216,7 @@ class Metrics:
         cost, exemplar = to_usd(budget.cost), None
         if cost >= self._costliest * 1.01:  # keeping every run's span alive would cost more than it is worth
             self._costliest, exemplar = cost or 1e-9, context
-        self.later(Metrics._add_runs, run_labels, (cost, budget.turns, budget.utilization(), exemplar))
+        self.enqueue(Metrics._add_runs, run_labels, (cost, budget.turns, budget.utilization(), exemplar))
 
     def _add_runs(self, run_labels: Labels, runs: list[tuple[float, int, float | None, Context | None]]) -> None:
         labels = dict(run_labels)
@@ -227,20 +227,20 @@ class Metrics:
             record_all(self._run_share, shares, labels)
 
     def _observe_usd(self, field: int, _options: CallbackOptions) -> Iterable[Observation]:
-        self._catch_up()
+        self._drain()
         for labels, sums in self._usage.copy().items():
             if sums[field] or (field == _COST and not sums[_UNPRICED]):
                 yield Observation(to_usd(sums[field]), dict(labels))
 
     def _observe_tokens(self, _options: CallbackOptions) -> Iterable[Observation]:
-        self._catch_up()
+        self._drain()
         for labels, sums in self._usage.copy().items():
             for kind, count in zip(_TOKEN_KINDS, sums, strict=False):
                 if count:
                     yield Observation(count, {**dict(labels), "otel_budget.token.kind": kind})
 
     def _observe_unpriced(self, _options: CallbackOptions) -> Iterable[Observation]:
-        self._catch_up()
+        self._drain()
         usage = self._usage.copy()
         return [Observation(sums[_UNPRICED], dict(labels)) for labels, sums in usage.items() if sums[_UNPRICED]]
 
@@ -255,7 +255,7 @@ class Metrics:
             budgets = self._read_quotas()
             self._quotas = time.monotonic(), budgets
         for budget in self._quotas[1]:
-            for setting, used, limit in budget.measures():
+            for setting, used, limit in budget.usage_and_limits():
                 unit = to_usd if setting == "max_cost" else float
                 value = {
                     "spent": unit(used),

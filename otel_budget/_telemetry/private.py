@@ -51,7 +51,7 @@ def destinations(signal: str) -> list[str]:
     return found
 
 
-class _ExporterPerProcess:
+class _ForkSafeExporter:
     """An exporter that a forked child makes anew. On a shared connection, two processes' requests would be lost."""
 
     def __init__(self, make: Callable[[], Any], on_failure: Callable[[], None]) -> None:
@@ -77,7 +77,7 @@ class _ExporterPerProcess:
         return self._by_pid.get(pid) or self._by_pid.setdefault(pid, self._make())
 
 
-class _ExporterOfOneProcess(_ExporterPerProcess):
+class _ParentOnlyExporter(_ForkSafeExporter):
     """A metric exporter that sends nothing from a forked child, whose copy of the histograms is the parent's."""
 
     def export(self, *args: Any, **options: Any) -> Any:
@@ -87,7 +87,7 @@ class _ExporterOfOneProcess(_ExporterPerProcess):
 
 
 def _exporters(
-    signal: str, on_failure: Callable[[], None], wrap: type[_ExporterPerProcess] = _ExporterPerProcess
+    signal: str, on_failure: Callable[[], None], wrap: type[_ForkSafeExporter] = _ForkSafeExporter
 ) -> list[Any]:
     otlp_module, otlp_class, console_module, console_class = _EXPORTERS[signal]
     exporters = []
@@ -149,7 +149,7 @@ class PrivateProviders:
         return self._metrics[1]
 
     def _meter_provider(self, resource: Resource) -> MeterProvider | None:
-        if not (exporters := _exporters("METRICS", self._count_failure, _ExporterOfOneProcess)):
+        if not (exporters := _exporters("METRICS", self._count_failure, _ParentOnlyExporter)):
             return None
         from opentelemetry.sdk.metrics import MeterProvider
         from opentelemetry.sdk.metrics.export import PeriodicExportingMetricReader

@@ -11,7 +11,7 @@ from opentelemetry.context import Context
 from opentelemetry.sdk.trace import ReadableSpan, Span
 from opentelemetry.sdk.trace.export import SpanExporter
 
-from otel_budget._calls.scope import Scope, surroundings
+from otel_budget._calls.scope import Scope, enclosing_runs
 from otel_budget._calls.state import state
 from otel_budget._telemetry.trace_files.copier import FileCopier
 
@@ -34,7 +34,7 @@ class SessionFiles(FileCopier):
             self._assign_folders(span.get_span_context().span_id, scope)
 
     def on_start(self, span: Span, parent_context: Context | None = None) -> None:
-        self._assign_folders(span.get_span_context().span_id, surroundings()[0])
+        self._assign_folders(span.get_span_context().span_id, enclosing_runs()[0])
 
     def _assign_folders(self, span_id: int, scope: Scope | None) -> None:
         folders: dict[Path, SpanExporter] = {}

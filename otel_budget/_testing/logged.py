@@ -11,7 +11,7 @@ from opentelemetry.trace import SpanKind
 from otel_budget._api.manual import add_span, stop_after_charge
 from otel_budget._calls import accounting, repeats
 from otel_budget._calls.pricing import charge_for
-from otel_budget._calls.scope import here
+from otel_budget._calls.scope import current_scope
 from otel_budget._calls.span import ending_attributes
 from otel_budget._calls.state import state
 from otel_budget._config import values
@@ -39,14 +39,14 @@ def add_answer(reply: Reply, text: str | None, tool_calls: Sequence[Any]) -> Non
 
 def log_call(model: str, reply: Reply) -> None:
     """Charge a call that has already happened, add its span, and raise if it passed a limit."""
-    scope, parent = here()
+    scope, parent = current_scope()
     reservations, calls = accounting.reservations_for(scope), reply.tool_calls()
     budgets, tools = (*scope.budgets, state.process), [call.name for call in calls]
     rates = state.prices.find("", model, reply.variant or ())
     provider = (rates and rates.vendor) or "unknown"
     charges: list[LineItem] = []
     if reply.tokens is not None:
-        limited = accounting.has_cost_limit(budgets, reservations) is not None
+        limited = accounting.first_cost_limited(budgets, reservations) is not None
         charges.append(charge_for(model, reply.tokens, rates, reply.cost, cost_limited=limited))
         for other, used in reply.other_models:
             charges.append(charge_for(other, used, state.prices.find("", other), cost_limited=limited))

@@ -13,7 +13,7 @@ from typing import Any, Unpack, cast
 from otel_budget._api.block import RunBlock
 from otel_budget._api.run import Run
 from otel_budget._budgets import ledger
-from otel_budget._calls.scope import LINK, surroundings
+from otel_budget._calls.scope import LINK, enclosing_runs
 from otel_budget._calls.state import state
 from otel_budget._config import values
 from otel_budget._config.limits import LimitOptions
@@ -196,7 +196,7 @@ class Session(Run):
         """Make this session current, unless the code is already in it or in a run inside it."""
         if self._scope.ended:
             raise RuntimeError(f"Session {self.name!r} has ended. Log calls and results inside its `with` block.")
-        runs, _ = surroundings()
+        runs, _ = enclosing_runs()
         token = None if runs is not None and self._budget in runs.budgets else LINK.set(self._link)
         try:
             yield

@@ -101,7 +101,7 @@ class Worker:
             self.start()
 
 
-class GarbageWatch:
+class FinalizerRunner:
     """Moves a finalizer's work to another thread while the cycle collector runs.
 
     The collector can run a finalizer while this thread holds any lock, ours or the SDK's.
@@ -143,4 +143,4 @@ def fork_safe_lock() -> threading.Lock:
     return lock
 
 
-garbage = GarbageWatch()
+finalizers = FinalizerRunner()

@@ -74,7 +74,7 @@ def _imported(name: str, module: Any) -> None:
             log_once(("hook", name), message, name, error, level=logging.ERROR)
 
 
-def for_both(wrapper: Callable[..., Any]) -> tuple[Wrapper, Wrapper]:
+def sync_and_async(wrapper: Callable[..., Any]) -> tuple[Wrapper, Wrapper]:
     """Return a wrapper for a sync client and one for an async client, in that order.
 
     The first argument of `wrapper` says whether the client is async.

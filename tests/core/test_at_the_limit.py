@@ -14,7 +14,7 @@ import pytest
 
 import otel_budget
 from otel_budget import ErrorBudget, ErrorMaxTurns, Quota, agent, budget, tool
-from otel_budget._calls.scope import here
+from otel_budget._calls.scope import current_scope
 from tests.core.helpers import collect, done, open_holds
 from tests.frameworks.tool_calling_provider import ToolCallingProvider
 from tests.guards.support import tool_reply
@@ -162,7 +162,7 @@ class TestFinalAnswer:
         for _ in range(2):
             with budget(max_cost=1, final_answer=True):
                 app.chat(tools=TOOLS)
-                kept.append(weakref.ref(here()[0].budgets[0]))
+                kept.append(weakref.ref(current_scope()[0].budgets[0]))
         otel_budget.uninstrument()  # the latest traces are kept until then
         gc.collect()
         assert kept[0]() is None

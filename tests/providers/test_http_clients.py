@@ -267,7 +267,7 @@ class TestOurOwnFaults:
     def fail(self, *_args, **_kwargs):
         raise ZeroDivisionError
 
-    @pytest.mark.parametrize("where", [(admission.Admission, "_demand"), (exchange.Exchange, "_size")])
+    @pytest.mark.parametrize("where", [(admission.Admission, "_demand"), (exchange, "sizing_of")])
     def test_under_a_limit_a_fault_in_admission_refuses_the_call(self, app, provider, monkeypatch, where):
         monkeypatch.setattr(*where, self.fail)
         with budget(max_turns=3), pytest.raises(ErrorAgent, match="ZeroDivisionError"):

@@ -9,7 +9,7 @@ import pytest
 
 import otel_budget
 from otel_budget import ErrorBudget
-from otel_budget._calls.scope import Link, here, watching
+from otel_budget._calls.scope import Link, current_scope, is_counting
 from tests.provider import reply_text
 from tests.providers.contract import MAXIMUM, Caller, Contract, both_forms
 from tests.providers.sdks import Server, all_sdks, settled
@@ -37,7 +37,7 @@ class ProxiedCaller(Caller):
 
     @contextmanager
     def through_proxy(self):
-        self.link = Link(*here()) if watching() else None
+        self.link = Link(*current_scope()) if is_counting() else None
         try:
             yield
         except Exception as error:

@@ -11,7 +11,7 @@ from typing import Any
 
 from otel_budget._adapters.http.bodies import Form, Replay, as_bytes, decompress, form_of, peek_file
 from otel_budget._adapters.http.client import Edited, HttpRequest
-from otel_budget._adapters.http.exchange import intercept, may_matter
+from otel_budget._adapters.http.exchange import intercept, may_be_model_request
 from otel_budget._adapters.http.layers import upper_layer
 from otel_budget._calls.streams.body import StreamBody
 from otel_budget._calls.streams.compressed import reader_of_raw
@@ -51,7 +51,7 @@ def _open(session: Any, send: Any, args: Args, kwargs: dict[str, Any]) -> Aiohtt
     url = str(options.get("url", "")).partition("#")[0]
     if "/" not in url:  # the end of the path may be in the session's base URL
         url = f"{session._base_url or ''}{url}"
-    if not may_matter(str(options.get("method")).upper(), url):
+    if not may_be_model_request(str(options.get("method")).upper(), url):
         return None
     try:
         return AiohttpRequest(session, send, options)
@@ -77,7 +77,7 @@ class AiohttpRequest(HttpRequest):
         pairs = (*self._session.headers.items(), *_multidict(self._options.get("headers") or ()).items())
         return {name.lower(): value for name, value in pairs}
 
-    def content_at_hand(self) -> bytes | None:
+    def buffered_content(self) -> bytes | None:
         if self._content is None:
             document = self._options.get("json")
             with suppress(TypeError, ValueError):  # what is not JSON is for aiohttp to report
@@ -85,7 +85,7 @@ class AiohttpRequest(HttpRequest):
                 self._content = _content_of(data)
         return self._content
 
-    def form_at_hand(self) -> Form | None:
+    def buffered_form(self) -> Form | None:
         data = self._options.get("data")
         if isinstance(data, sys.modules["aiohttp"].FormData):
             fields = [(options["name"], value, "filename" in options) for options, _, value in data._fields]
@@ -100,7 +100,7 @@ class AiohttpRequest(HttpRequest):
         data: Any = self._options.get("data")
         self.can_be_rewritten = False
         if not hasattr(data, "__aiter__"):
-            return self.form_at_hand() or peek_file(_inside_payload(data))
+            return self.buffered_form() or peek_file(_inside_payload(data))
         replay = Replay(data.iter_any() if hasattr(data, "iter_any") else data)
         self._options["data"] = replay.chunks_async()
         return await replay.read()
@@ -172,7 +172,7 @@ class _Attempt(HttpRequest):
         self.native, self._handler = request, handler
         self.method, self.origin, self.target = request.method, str(request.url.origin()), request.url.raw_path_qs
 
-    def content_at_hand(self) -> bytes | None:
+    def buffered_content(self) -> bytes | None:
         return _content_of(self.native.body)
 
     async def send(self, edited: Edited | None) -> Any:

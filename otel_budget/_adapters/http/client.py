@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from otel_budget._adapters.http.bodies import Form, Replay, peek_file
-from otel_budget._adapters.http.sdk_call import Hint
+from otel_budget._adapters.http.sdk_call import SdkHint
 from otel_budget._calls.streams.reader import StreamReader
 
 
@@ -30,7 +30,7 @@ class HttpRequest:
     target: str  # the path and the query
     native: Any = None  # the library's own object for the request, if it has one
     sent: Any = None  # the same, as `send` last gave it to the library
-    hint: Hint | None = None  # from a sender that knows its server to be a model host, as the proxy does
+    hint: SdkHint | None = None  # from a sender that knows its server to be a model host, as the proxy does
     can_be_rewritten = True  # False once the body has turned out to be a file or a one-shot stream
     is_lower_layer = False  # a hook of the same library has already seen the request, if there is a call in flight
     earlier_error: BaseException | None = None  # why the library is sending it again
@@ -46,16 +46,16 @@ class HttpRequest:
         """Return the request's headers, with names in lower case."""
         raise NotImplementedError
 
-    def content_at_hand(self) -> bytes | None:
+    def buffered_content(self) -> bytes | None:
         """The body, if it can be had without reading anything."""
         raise NotImplementedError
 
-    def form_at_hand(self) -> Form | None:
+    def buffered_form(self) -> Form | None:
         """Return a multipart body that the library has not yet turned into bytes, if there is one."""
         return None
 
     async def read_body(self) -> bytes | Form | None:
-        """A body that `content_at_hand` does not give. It can still be sent afterwards."""
+        """A body that `buffered_content` does not give. It can still be sent afterwards."""
         return None
 
     async def read_file_or_iterator(self, body: Any, use_replay: Callable[[Replay], None]) -> bytes | None:

@@ -10,21 +10,18 @@ from urllib.parse import quote
 from otel_budget._adapters.http import bodies, replies, results, signatures
 from otel_budget._adapters.http.client import Edited, HttpRequest
 from otel_budget._adapters.http.layers import UpperLayer, upper_layer
-from otel_budget._adapters.http.recognition import Target, looks_like_model_request, recognise, target_of
-from otel_budget._adapters.http.sdk_call import Failure, Hint, Refusal, SdkCall, current_sdk_call, inside_sdk
+from otel_budget._adapters.http.recognition import Destination, destination_of, looks_like_model_request, recognise
+from otel_budget._adapters.http.request_fields import read_fields, sizing_of
+from otel_budget._adapters.http.sdk_call import Failure, Refusal, SdkCall, SdkHint, current_sdk_call, inside_sdk
 from otel_budget._calls import attempts, failures, own_endpoint
 from otel_budget._calls.answer import Answer, Receiver
 from otel_budget._calls.call import Call, refuse_if_limited
-from otel_budget._calls.deferred.batch_size import BatchSizing
 from otel_budget._calls.deferred.jobs import Job
-from otel_budget._calls.scope import here, watching
-from otel_budget._calls.sizing import Sizing
+from otel_budget._calls.scope import current_scope, is_counting
 from otel_budget._calls.uncounted import LIVE_APIS, refuse_uncounted
 from otel_budget._errors import ErrorAgent
 from otel_budget._formats.api import Api
-from otel_budget._formats.audio import TRANSCRIPTION, with_length
-from otel_budget._formats.batches import BATCH_RESULTS, BATCHES
-from otel_budget._formats.endpoint import endpoint_at
+from otel_budget._formats.batches import BATCH_RESULTS
 from otel_budget._formats.fields import NOTHING, Json, as_object, parse_json
 from otel_budget._formats.interactions import INTERACTIONS, STORED_INTERACTION
 from otel_budget._formats.responses import RESPONSES, STORED_RESPONSE
@@ -34,11 +31,10 @@ from otel_budget._util.context import reset
 from otel_budget._util.faults import report_fault
 
 _RESULTS_APIS: dict[Api, Api] = {RESPONSES: STORED_RESPONSE, INTERACTIONS: STORED_INTERACTION}
-_TIER_HEADERS = "x-vertex-ai-llm-shared-request-type", "x-amzn-bedrock-service-tier"
 _ATTEMPT: ContextVar[object] = ContextVar("otel_budget_attempt", default=None)  # the one that this code is inside
 
 
-def may_matter(method: str, target: str) -> bool:
+def may_be_model_request(method: str, target: str) -> bool:
     """Whether this may be a model call. It quickly rules out nearly all other requests."""
     return (method == "POST" and inside_sdk() is not None) or may_have_route(method, target)
 
@@ -46,7 +42,7 @@ def may_matter(method: str, target: str) -> bool:
 async def intercept(request: HttpRequest) -> Any:
     """Send a request, as a call if it is one, and return its response."""
     upper = upper_layer()
-    sdk, target, exchange = current_sdk_call(request.native), None, None
+    sdk, destination, exchange = current_sdk_call(request.native), None, None
     if upper is not None:
         if sdk is upper.sdk:  # the SDK is busy with that call, so this request is from a callback or a transport
             sdk = None
@@ -54,27 +50,27 @@ async def intercept(request: HttpRequest) -> Any:
             upper = None
     try:
         is_below = upper is not None and upper.is_sending(request)
-        if not is_below and (sdk is not None or watching()):
-            hint, target = recognise(request, sdk)
-            if target is not None and target.is_billed:
-                exchange = Exchange(request, target, hint, sdk)
+        if not is_below and (sdk is not None or is_counting()):
+            hint, destination = recognise(request, sdk)
+            if destination is not None and destination.is_billed:
+                exchange = Exchange(request, destination, hint, sdk)
                 if exchange.body is NOTHING:
                     await exchange.read_body()
-                if not target.is_model_host and not looks_like_model_request(target, exchange.body):
+                if not destination.is_model_host and not looks_like_model_request(destination, exchange.body):
                     exchange = None
     except Exception as fault:
-        if exchange is not None and target is not None and target.is_model_host:
+        if exchange is not None and destination is not None and destination.is_model_host:
             exchange.fault = fault
         else:  # nothing yet says that this is a model request
             report_fault("telling what a request is", fault)
-            is_below, target, exchange = False, None, None
+            is_below, destination, exchange = False, None, None
     if upper is not None and is_below:
         return await upper.send_below(request)
     answer = None
     if exchange is not None:
         response, answer = await exchange.run(upper)
-    elif target is not None and not target.is_billed and results.concerns_us(target):
-        response, answer = await results.send(request, target)
+    elif destination is not None and not destination.is_billed and results.concerns_us(destination):
+        response, answer = await results.send(request, destination)
     else:
         response = await request.send(None)
     if answer is not None and answer.stop is not None:
@@ -92,14 +88,16 @@ class Exchange(UpperLayer):
     fault: Exception | None = None  # ours, in reading the body
     _content: bytes | None = None  # the body, if it is JSON that we may rewrite
     _edited: Edited | None = None  # the latest attempt, if it differs from the caller's request
-    _handed_down: Edited | None = None  # the same, when it was given to the client
+    _given_to_client: Edited | None = None  # the same, when it was given to the client
     _signer: Any = None
     _attempt: object = None  # the request that a lower layer has in flight
 
-    def __init__(self, request: HttpRequest, target: Target, hint: Hint | None, sdk: SdkCall | None) -> None:
-        self._request, self._target, self._hint, self.sdk = request, target, hint, sdk
+    def __init__(
+        self, request: HttpRequest, destination: Destination, hint: SdkHint | None, sdk: SdkCall | None
+    ) -> None:
+        self._request, self._destination, self._hint, self.sdk = request, destination, hint, sdk
         if sdk is not None and sdk.body is not None and sdk.built_request is request.native:
-            self.body, self._content = sdk.body, request.content_at_hand()
+            self.body, self._content = sdk.body, request.buffered_content()
 
     async def run(self, upper: UpperLayer | None) -> tuple[Any, Answer | None]:
         """Open or resume the call, and send it. `upper` is another call, from inside which this one is made."""
@@ -121,21 +119,21 @@ class Exchange(UpperLayer):
             raise
         if call.phase in ("failed", "lost"):
             self._fail(receiver, None)
-        elif sdk is not None and sdk.lends_reply and call.answer.document is not None:
-            sdk.lend(response, call.answer.document)
+        elif sdk is not None and sdk.reuses_parsed_reply and call.answer.document is not None:
+            sdk.share_parsed_reply(response, call.answer.document)
         return response, None if call.answer.streamed else call.answer
 
     def send(self, edits: Json) -> Awaitable[Any]:
-        self._edited = self._handed_down = self._apply(edits) if edits else None
+        self._edited = self._given_to_client = self._apply(edits) if edits else None
         if self.sdk is not None and self.sdk.on_send is not None:
             self.sdk.on_send(self.call, self._request.native)
-        if self._target.endpoint.known or self._content is None:
+        if self._destination.endpoint.known or self._content is None:
             return self._request.send(self._edited)
         return self._send_to_unknown_host()
 
     async def _send_to_unknown_host(self) -> Any:
         """Send the request, in a way that lets this process recognise it if the host is our own server."""
-        request, content = self._request, self._content_handed_down() or b""
+        request, content = self._request, self._content_given_to_client() or b""
         address = request.origin.partition("//")[2], request.target.partition("?")[0], str(len(content))
         own_endpoint.in_flight[self.call] = address
         try:
@@ -147,7 +145,7 @@ class Exchange(UpperLayer):
         return self._request.status(response)
 
     def receive(self, response: Any, receiver: Receiver) -> Awaitable[Any]:
-        endpoint = self._target.endpoint
+        endpoint = self._destination.endpoint
         reads_headers = not endpoint.known or endpoint.provider == "aws.bedrock"
         return replies.receive(self._request, response, receiver, self._request.wants_stream, reads_headers)
 
@@ -157,7 +155,7 @@ class Exchange(UpperLayer):
         return response, content[:10_000].decode(errors="replace")
 
     def has_admitted(self, native: object) -> bool:
-        is_current = self.call.phase == "sent" and self._edited is self._handed_down
+        is_current = self.call.phase == "sent" and self._edited is self._given_to_client
         return native is self._request.sent and is_current and self._attempt is None
 
     async def send_admitted(self, send: Any, native: object) -> Any:
@@ -178,24 +176,24 @@ class Exchange(UpperLayer):
     def is_sending(self, request: HttpRequest) -> bool:
         if self._attempt is not None and self._attempt is not _ATTEMPT.get():
             return False  # a call holds for one attempt at a time, so a copy that is sent beside it is another call
-        content, body = request.content_at_hand(), None
+        content, body = request.buffered_content(), None
         if content is None:
-            is_same = request.target == (self._handed_down or self._request).target
-        elif not (is_same := content == self._content_handed_down()):
+            is_same = request.target == (self._given_to_client or self._request).target
+        elif not (is_same := content == self._content_given_to_client()):
             body, field = as_object(parse_json(content)), self.call.answer.api.conversation_field
             is_same = field in self.body and body.get(field) == self.body[field]
         if is_same or not request.is_lower_layer:
             return is_same
         # A transport may have rewritten our request, but an auth flow's request for a token comes this way too.
-        target = target_of(request.method, request.origin, request.target.partition("?")[0], None)
-        if target is None or not target.is_billed:
+        destination = destination_of(request.method, request.origin, request.target.partition("?")[0], None)
+        if destination is None or not destination.is_billed:
             return False
-        return not body or target.is_model_host or looks_like_model_request(target, body)
+        return not body or destination.is_model_host or looks_like_model_request(destination, body)
 
     async def send_below(self, request: HttpRequest) -> Any:
         """Send one attempt of a transport that may make several. Each that may be billed has a hold of its own."""
         call = self.call
-        is_ours = request.can_be_rewritten and request.content_at_hand() == self._content_handed_down()
+        is_ours = request.can_be_rewritten and request.buffered_content() == self._content_given_to_client()
         if request.earlier_error is not None:
             call.attempt_failed(request.earlier_error)
         if call.phase == "lost":
@@ -203,7 +201,7 @@ class Exchange(UpperLayer):
                 self._edited = self._apply(edits) if (edits := await call.admit()) else None
             else:
                 await call.admit(unchanged=True)
-        is_stale = is_ours and self._edited is not self._handed_down
+        is_stale = is_ours and self._edited is not self._given_to_client
         edited = (self._edited or self._apply({})) if is_stale else None
         enclosing, self._attempt, token = self._attempt, request, _ATTEMPT.set(request)
         try:
@@ -218,21 +216,7 @@ class Exchange(UpperLayer):
         return await request.deliver(response)
 
     async def read_body(self) -> None:
-        request = self._request
-        body: bytes | bodies.Form | None = request.content_at_hand()
-        if body is None and (self._target.is_model_host or not bodies.is_other_content(request.header("content-type"))):
-            body = await request.read_body()
-        if isinstance(body, bytes):
-            encoding = request.header("content-encoding")
-            content = bodies.decompress(body, encoding)
-            if not content.startswith(b"--"):
-                self.body = as_object(parse_json(content))
-                self._content = content if self.body and not encoding else None
-                return
-            body = bodies.parse_form(content, request.header("content-type"))
-        if body is not None:
-            is_audio = self._target.route.kind is TRANSCRIPTION
-            self.body = with_length(body.fields, body.file) if is_audio and body.file is not None else body.fields
+        self.body, self._content = await read_fields(self._request, self._destination)
 
     def _resume(self, sdk: SdkCall) -> Receiver | None:
         """Take up the call whose request the SDK is repeating, if this is such a request."""
@@ -252,14 +236,17 @@ class Exchange(UpperLayer):
 
     def _open(self, may_wait: bool, is_retry: bool = False) -> Receiver | None:
         """Open the call. Returns None if we failed to read the request, and no limit needs us to."""
-        if isinstance(self._target.route.kind, UncountedSession):
+        if isinstance(self._destination.route.kind, UncountedSession):
             refuse_uncounted("a live session for a browser or a telephone line", LIVE_APIS)
             return None
-        scope, parent = here()
+        scope, parent = current_scope()
         if (outer := own_endpoint.served()) is not None:
             scope = own_endpoint.take_over(outer, scope)
         try:
-            sizing = self._size()
+            if self.fault is not None:
+                raise self.fault
+            sizing = sizing_of(self._request, self._destination, self._hint, self.body)
+            sizing.request.json_size = len(self._content or b"")
         except Exception as fault:
             refuse_if_limited(scope, "", fault)
             return None
@@ -277,30 +264,8 @@ class Exchange(UpperLayer):
             return Job(call, _RESULTS_APIS[sizing.api])
         return call
 
-    def _size(self) -> Sizing:
-        if self.fault is not None:
-            raise self.fault
-        target, body = self._target, self.body
-        route, endpoint = target.route, target.endpoint
-        api = route.api(body)
-        if api is BATCHES:
-            return BatchSizing(endpoint, body)
-        if route.model_in_path:
-            body = body | {"model": route.model, "stream": route.streams or body.get("stream") is True}
-            if tier := next(filter(None, map(self._request.header, _TIER_HEADERS)), None):
-                body["serviceTier"] = tier
-            if self._request.header("x-amzn-bedrock-guardrailidentifier"):
-                body["guardrailConfig"] = {"trace": self._request.header("x-amzn-bedrock-trace")}
-        elif "model" not in body and (model := target.deployment or (self._hint and self._hint.model)):
-            body = body | {"model": model}
-        if target.deployment and target.deployment == self.body.get("model"):  # the SDK made the path from the model
-            endpoint = endpoint_at(endpoint.url.rpartition("/deployments/")[0], endpoint.provider)
-        request = api.read_request(body)
-        request.json_size = len(self._content or b"")
-        return Sizing(api, endpoint, request)
-
     def _can_edit(self) -> bool:
-        request, route = self._request, self._target.route
+        request, route = self._request, self._destination.route
         if self._content is None or not request.can_be_rewritten:
             return False
         if self.call.scope.policy.fallback and route.model_in_path not in request.target:
@@ -314,7 +279,7 @@ class Exchange(UpperLayer):
     def _apply(self, edits: Json) -> Edited:
         assert self._content is not None
         request, target = self._request, self._request.target
-        in_path = self._target.route.model_in_path or self._target.deployment
+        in_path = self._destination.route.model_in_path or self._destination.deployment
         if in_path and "model" in edits:
             target = target.replace(f"/{in_path}", "/" + quote(edits["model"], safe="@"), 1)
             edits = {name: value for name, value in edits.items() if name != "model" or "model" in self.body}
@@ -324,8 +289,8 @@ class Exchange(UpperLayer):
         headers = signatures.sign_again(self._signer, request.origin + target, request.headers(), content)
         return Edited(target, content, headers)
 
-    def _content_handed_down(self) -> bytes | None:
-        return self._content if self._handed_down is None else self._handed_down.content
+    def _content_given_to_client(self) -> bytes | None:
+        return self._content if self._given_to_client is None else self._given_to_client.content
 
     def _fail(self, receiver: Receiver, error: Exception | None) -> None:
         """End a call that has failed, unless an SDK may try it again."""

@@ -12,7 +12,7 @@ from typing import Any
 
 from otel_budget._adapters.http.bodies import Form, Replay, failing, failing_async, form_of
 from otel_budget._adapters.http.client import Edited, HttpRequest
-from otel_budget._adapters.http.exchange import intercept, may_matter
+from otel_budget._adapters.http.exchange import intercept, may_be_model_request
 from otel_budget._adapters.http.layers import upper_layer
 from otel_budget._calls.streams.body import StreamBody
 from otel_budget._calls.streams.compressed import GzipReader
@@ -78,7 +78,9 @@ def _at_transport(
 def _possible_call(
     httpx: Any, method: Any, owner: Any, request: Any, options: dict[str, Any], is_async: bool = False
 ) -> HttpxRequest | None:
-    if isinstance(request, httpx.Request) and may_matter(request.method, target := request.url.raw_path.decode()):
+    if isinstance(request, httpx.Request) and may_be_model_request(
+        request.method, target := request.url.raw_path.decode()
+    ):
         return HttpxRequest(httpx, request, target, MethodType(method, owner), options, is_async)
     return None
 
@@ -107,17 +109,17 @@ class HttpxRequest(HttpRequest):
     def headers(self) -> Mapping[str, str]:
         return {name.decode("latin-1").lower(): value.decode("latin-1") for name, value in self.native.headers.raw}
 
-    def content_at_hand(self) -> bytes | None:
+    def buffered_content(self) -> bytes | None:
         return self.native.read() if isinstance(self.native.stream, self._httpx.ByteStream) else None
 
-    def form_at_hand(self) -> Form | None:
+    def buffered_form(self) -> Form | None:
         if (fields := getattr(self.native.stream, "fields", None)) is None:
             return None
         texts = [(field.name, field.value) for field in fields if hasattr(field, "value")]
         return form_of(texts, [field.file for field in fields if hasattr(field, "file")])
 
     async def read_body(self) -> bytes | Form | None:
-        if (form := self.form_at_hand()) is not None:
+        if (form := self.buffered_form()) is not None:
             return form
         stream = self.native.stream
         replay, self.can_be_rewritten = Replay(aiter(stream) if self.is_async else iter(stream)), False

@@ -9,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from otel_budget._adapters.http.client import HttpRequest
-from otel_budget._adapters.http.sdk_call import Hint, SdkCall, announced
+from otel_budget._adapters.http.sdk_call import SdkCall, SdkHint, announced
 from otel_budget._calls.state import state
 from otel_budget._formats.batches import BATCHES
 from otel_budget._formats.chat import CHAT
@@ -51,7 +51,7 @@ _BEDROCK_MODEL = re.compile(r"arn:aws|([\w-]+\.)+[\w:-]+$")
 left_to_proxy: set[str] = set()  # the origin of the proxy of `otel-budget run`, which counts those calls itself
 
 
-class Target(Struct, frozen=True):
+class Destination(Struct, frozen=True):
     """Where a request goes, and what its path says that it is."""
 
     route: Route
@@ -61,31 +61,31 @@ class Target(Struct, frozen=True):
     deployment: str = ""  # on Azure
 
 
-def recognise(request: HttpRequest, sdk: SdkCall | None) -> tuple[Hint | None, Target | None]:
-    """What is known of the request's sender, and its target if the path is that of a model API."""
+def recognise(request: HttpRequest, sdk: SdkCall | None) -> tuple[SdkHint | None, Destination | None]:
+    """What is known of the request's sender, and its destination if the path is that of a model API."""
     path = request.target.partition("?")[0]
     if request.origin in left_to_proxy:
         return None, None
     hint = request.hint if sdk is None else sdk.hint
     if hint is None:
         name, hint = sdk_behind(request.header("user-agent"))
-        if name in state.settings.skip_sdks and not state.guards:
+        if name in state.settings.skip_sdks and not state.outside_quotas:
             return None, None
         hint = announced.get(request.origin + path, hint) if announced else hint
-    return hint, target_of(request.method, request.origin, path, hint)
+    return hint, destination_of(request.method, request.origin, path, hint)
 
 
 @lru_cache(maxsize=256)
-def sdk_behind(user_agent: str) -> tuple[str, Hint | None]:
+def sdk_behind(user_agent: str) -> tuple[str, SdkHint | None]:
     """The name of the provider SDK that sends this User-Agent, if any."""
     for name, (pattern, provider) in _SDKS.items():
         if re.match(pattern, user_agent):
-            return name, Hint(provider) if provider else None
+            return name, SdkHint(provider) if provider else None
     return "", None
 
 
 @lru_cache(maxsize=1024)
-def target_of(method: str, origin: str, path: str, hint: Hint | None) -> Target | None:
+def destination_of(method: str, origin: str, path: str, hint: SdkHint | None) -> Destination | None:
     host = endpoint_at(origin, hint.provider if hint else "")
     route = find_route(method, hint.path if hint and hint.path else path, host.provider)
     if route is not None and hint and hint.path and not path.endswith(hint.path):
@@ -99,23 +99,25 @@ def target_of(method: str, origin: str, path: str, hint: Hint | None) -> Target 
         endpoint = replace(endpoint, url=_SELLERS[hint.provider])  # behind a proxy, it pays that vendor's prices
     deployment = _DEPLOYMENT.search(route.base)
     is_model_host = hint is not None or (host.known and not _SERVES_OTHER_APIS.search(origin))
-    return Target(route, endpoint, is_model_host, not isinstance(route.kind, Free), deployment[1] if deployment else "")
+    return Destination(
+        route, endpoint, is_model_host, not isinstance(route.kind, Free), deployment[1] if deployment else ""
+    )
 
 
-def looks_like_model_request(target: Target, body: Json) -> bool:
+def looks_like_model_request(destination: Destination, body: Json) -> bool:
     """For a host that may serve anything: the request has a model's input, and names a model or needs none."""
-    api = target.route.api(body)
+    api = destination.route.api(body)
     if api is BATCHES:
         return "input_file_id" in body or any("params" in item for item in as_objects(body.get("requests")))
     if api is CHAT and any("role" in message for message in as_objects(body.get("messages"))[:1]):
         return True  # a server with one model takes requests that name none
-    route = target.route
-    if route.model_in_path and target.endpoint.provider == "aws.bedrock":
+    route = destination.route
+    if route.model_in_path and destination.endpoint.provider == "aws.bedrock":
         names_model = _BEDROCK_MODEL.match(route.model) is not None
     elif route.model_in_path and "instances" in body:  # TensorFlow Serving and KServe have such paths too
         names_model = "/publishers/" in route.base
     else:
-        names_model = bool(route.model_in_path or target.deployment or as_text(body.get("model")))
+        names_model = bool(route.model_in_path or destination.deployment or as_text(body.get("model")))
     return names_model and not _INPUT_FIELDS.isdisjoint(body)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from otel_budget._adapters.http import replies
 from otel_budget._adapters.http.bodies import Form, parse_form
 from otel_budget._adapters.http.client import HttpRequest
-from otel_budget._adapters.http.recognition import Target
+from otel_budget._adapters.http.recognition import Destination
 from otel_budget._calls.answer import Answer
 from otel_budget._calls.deferred import jobs
 from otel_budget._calls.deferred.batch_size import measure_upload, measured_files
@@ -29,34 +29,36 @@ from otel_budget._util.sync import running_loop
 _IS_WATCHED: ContextVar[bool] = ContextVar("otel_budget_fetching", default=False)
 
 
-def concerns_us(target: Target) -> bool:
+def concerns_us(destination: Destination) -> bool:
     """Whether to follow a free request. On a host that may serve anything, it must name work that we know of."""
-    if _IS_WATCHED.get() or target.route.kind is Free.IGNORED:
+    if _IS_WATCHED.get() or destination.route.kind is Free.IGNORED:
         return False
-    key = target.route.id
+    key = destination.route.id
     is_known = key in batch_of_file or key in measured_files or inner_id(key) in jobs.pending
-    return target.is_model_host or is_known or target.route.kind is Free.UPLOAD
+    return destination.is_model_host or is_known or destination.route.kind is Free.UPLOAD
 
 
-async def send(request: HttpRequest, target: Target) -> tuple[Any, Answer | None]:
+async def send(request: HttpRequest, destination: Destination) -> tuple[Any, Answer | None]:
     """Send a free request and read its reply. Returns the response, and an answer whose `stop` is to be raised."""
-    kind, key = target.route.kind, target.route.id
+    kind, key = destination.route.kind, destination.route.id
     if kind is Free.UPLOAD:
-        return await _upload(request, target), None
+        return await _upload(request, destination), None
     streams = request.wants_stream = kind is Free.RESULTS or "stream=true" in request.target
     response = await _send(request)
     status = request.status(response)
     if not 200 <= status < 300:
         return response, None
     if kind is Free.RESULTS:
-        results = BatchFetch(target.endpoint, key, lines=True)
+        results = BatchFetch(destination.endpoint, key, lines=True)
         results.has_all_usage = status == 200  # not a range
         return await request.watch(response, ResultsReader(results)), None
     fetch: Fetch
     if kind is Free.BATCH:
-        fetch = BatchFetch(target.endpoint, key, lines=False)
+        fetch = BatchFetch(destination.endpoint, key, lines=False)
     else:
-        fetch = ResponseFetch(STORED_RESPONSE if kind is Free.RESPONSE else STORED_INTERACTION, target.endpoint, key)
+        fetch = ResponseFetch(
+            STORED_RESPONSE if kind is Free.RESPONSE else STORED_INTERACTION, destination.endpoint, key
+        )
     is_json = "json" in (request.response_headers(response).get("content-type") or "")  # some hosts never stream
     response = await replies.receive(request, response, fetch, streams and not is_json, reads_headers=False)
     if fetch.answer.streamed:
@@ -73,7 +75,7 @@ async def _send(request: HttpRequest) -> Any:
         reset(_IS_WATCHED, token)
 
 
-async def _upload(request: HttpRequest, target: Target) -> Any:
+async def _upload(request: HttpRequest, destination: Destination) -> Any:
     """Send a file, and measure it if it holds a batch's requests."""
     form = None
     with guard("looking for a batch's file"):  # under a limit, a batch whose file was not measured is refused
@@ -84,14 +86,14 @@ async def _upload(request: HttpRequest, target: Target) -> Any:
     response, content = await request.read(response)
     with guard("measuring a batch"):
         if file_id := as_text(as_object(parse_json(content)).get("id")):
-            measure = partial(measure_upload, target.endpoint, file_id, form.file)
+            measure = partial(measure_upload, destination.endpoint, file_id, form.file)
             await asyncio.to_thread(measure) if request.is_async and running_loop() else measure()
     return response
 
 
 async def _batch_form(request: HttpRequest) -> Form | None:
     content_type = request.header("content-type")
-    body = request.content_at_hand() or request.form_at_hand()
+    body = request.buffered_content() or request.buffered_form()
     if isinstance(body, bytes) and content_type.startswith("multipart/") and b'name="purpose"' in body:
         body = parse_form(body, content_type)
     return body if isinstance(body, Form) and body.fields.get("purpose") == "batch" else None

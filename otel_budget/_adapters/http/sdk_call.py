@@ -17,7 +17,7 @@ from otel_budget._util.recent import Recent
 from otel_budget._util.sync import current_worker
 
 
-class Hint(NamedTuple):
+class SdkHint(NamedTuple):
     """What an SDK knows of a request that its URL and body may not show."""
 
     provider: str
@@ -27,7 +27,7 @@ class Hint(NamedTuple):
 
 
 # By URL, for requests that an SDK prepares in one place and sends from another.
-announced: Recent[str, Hint] = Recent(2_000)
+announced: Recent[str, SdkHint] = Recent(2_000)
 
 
 class Refusal(BaseException):
@@ -54,15 +54,15 @@ class SdkCall:
     built_request: object = None  # the latest request that the SDK has made for its HTTP client
     body: Json | None = None  # the JSON that it was made from, if that is known
     attributes: dict[str, Any] | None = None  # for the span
-    lends_reply = False  # the SDK would parse the reply again, and does not change what it gets
+    reuses_parsed_reply = False  # the SDK would parse the reply again, and does not change what it gets
     on_send: Callable[[Call, Any], None] | None = None  # is given the HTTP request before each attempt
 
     failed: Failure | None = None  # of the latest request
     cut_answer: Answer | None = None  # a paid reply, whose `stop` is raised once the SDK has made its object of it
-    _lent_to: Any = None
+    _shared_with: Any = None
     _worker: int | None = None
 
-    def __init__(self, hint: Hint, typed_reply: Callable[[Any, Any], Any] | None = None) -> None:
+    def __init__(self, hint: SdkHint, typed_reply: Callable[[Any, Any], Any] | None = None) -> None:
         """`typed_reply` makes the error's `response` from the method's result and the parsed JSON."""
         self.hint, self._typed_reply = hint, typed_reply
 
@@ -88,16 +88,16 @@ class SdkCall:
             stop.response = result if self._typed_reply is None else self._typed_reply(result, answer.document)
         finally:
             self._worker = self.built_request = self.body = None
-            if self._lent_to is not None:
-                del self._lent_to.json
-                self._lent_to = None
+            if self._shared_with is not None:
+                del self._shared_with.json
+                self._shared_with = None
             reset(_CURRENT, token)
         raise stop
 
-    def lend(self, response: Any, document: Any) -> None:
+    def share_parsed_reply(self, response: Any, document: Any) -> None:
         """Make the response's `json()` give the document that we have already parsed, until the method returns."""
-        if self._lent_to is None and type(response.json) is MethodType:
-            response.json, self._lent_to = lambda: document, response
+        if self._shared_with is None and type(response.json) is MethodType:
+            response.json, self._shared_with = lambda: document, response
 
     def end_failed(self, error: BaseException | None) -> None:
         """End the call of a failed request, once it is clear that the SDK will not repeat it."""

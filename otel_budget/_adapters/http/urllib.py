@@ -12,7 +12,7 @@ from typing import Any
 
 from otel_budget._adapters.http.bodies import ChunkFile, Form, Replay, as_bytes, decompress, failing
 from otel_budget._adapters.http.client import Edited, HttpRequest
-from otel_budget._adapters.http.exchange import intercept, may_matter
+from otel_budget._adapters.http.exchange import intercept, may_be_model_request
 from otel_budget._calls.streams.compressed import reader_of_raw
 from otel_budget._calls.streams.reader import StreamReader
 from otel_budget._util.patch import Args, patch
@@ -26,7 +26,7 @@ def install(module_name: str) -> None:
 
 
 def _do_open(wrapped: Any, _handler: Any, args: Args, kwargs: dict[str, Any]) -> Any:
-    if len(args) != 2 or not may_matter(args[1].get_method(), args[1].selector):
+    if len(args) != 2 or not may_be_model_request(args[1].get_method(), args[1].selector):
         return wrapped(*args, **kwargs)
     return run_sync(intercept(UrllibRequest(args[1], partial(wrapped, args[0], **kwargs))))
 
@@ -43,7 +43,7 @@ class UrllibRequest(HttpRequest):
     def headers(self) -> Mapping[str, str]:
         return {name.lower(): str(value) for name, value in self.native.header_items()}
 
-    def content_at_hand(self) -> bytes | None:
+    def buffered_content(self) -> bytes | None:
         return as_bytes(self.native.data)
 
     async def read_body(self) -> bytes | Form | None:

@@ -11,7 +11,7 @@ from typing import Any
 
 from otel_budget._adapters.http.bodies import ChunkFile, Form, Replay, as_bytes, decompress, failing
 from otel_budget._adapters.http.client import Edited, HttpRequest
-from otel_budget._adapters.http.exchange import intercept, may_matter
+from otel_budget._adapters.http.exchange import intercept, may_be_model_request
 from otel_budget._calls.streams.compressed import GzipReader
 from otel_budget._calls.streams.reader import StreamReader
 from otel_budget._util.patch import Args, patch
@@ -27,7 +27,7 @@ def install(module_name: str) -> None:
 
 def _urlopen(wrapped: Any, pool: Any, args: Args, kwargs: dict[str, Any]) -> Any:
     method, url = args[0] if args else kwargs.get("method"), args[1] if len(args) > 1 else kwargs.get("url")
-    if type(method) is not str or type(url) is not str or not may_matter(method.upper(), url):
+    if type(method) is not str or type(url) is not str or not may_be_model_request(method.upper(), url):
         return wrapped(*args, **kwargs)
     options = dict(zip(_POSITIONAL, args, strict=False)) | kwargs
     return run_sync(intercept(Urllib3Request(pool, wrapped, options)))
@@ -55,7 +55,7 @@ class Urllib3Request(HttpRequest):
     def headers(self) -> Mapping[str, str]:
         return {_text(name).lower(): _text(value) for name, value in self._given_headers.items()}
 
-    def content_at_hand(self) -> bytes | None:
+    def buffered_content(self) -> bytes | None:
         return as_bytes(self._options.get("body"))
 
     async def read_body(self) -> bytes | Form | None:

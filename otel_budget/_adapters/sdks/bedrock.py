@@ -17,7 +17,7 @@ from otel_budget._adapters.http.layers import UpperLayer, upper_layer
 from otel_budget._calls import attempts, failures
 from otel_budget._calls.answer import Receiver
 from otel_budget._calls.call import Call, refuse_if_limited
-from otel_budget._calls.scope import here, watching
+from otel_budget._calls.scope import current_scope, is_counting
 from otel_budget._calls.sizing import Sizing
 from otel_budget._calls.streams.body import StreamBody
 from otel_budget._calls.streams.items import ItemReader
@@ -29,7 +29,7 @@ from otel_budget._formats.fields import Json, as_object, merged, parse_json
 from otel_budget._formats.jobs import JOB
 from otel_budget._prices import catalog
 from otel_budget._util.faults import guard
-from otel_budget._util.patch import Args, for_both, patch
+from otel_budget._util.patch import Args, patch, sync_and_async
 from otel_budget._util.sync import drive
 
 _STREAMS = {"ConverseStream": "stream", "InvokeModelWithResponseStream": "body"}  # and where the reply has it
@@ -57,7 +57,7 @@ def _load_prices(wrapped: Any, client: Any, args: Args, kwargs: dict[str, Any]) 
     """Load the price catalog with a Bedrock client. That is slow, so it is better done now than in the first call."""
     wrapped(*args, **kwargs)
     with guard("loading prices"):
-        if watching() and _is_bedrock(client):
+        if is_counting() and _is_bedrock(client):
             catalog.snapshot()
 
 
@@ -74,7 +74,7 @@ class _Operation(UpperLayer):
         self._payload: Json | None = None  # InvokeModel's body
 
     async def run(self) -> Any:
-        scope, parent = here()
+        scope, parent = current_scope()
         try:
             sizing = self._size()
         except Exception as fault:
@@ -103,7 +103,7 @@ class _Operation(UpperLayer):
             elif self.name == "InvokeModel":
                 answer.read(await _read_and_restore(response["body"], self._is_async))
             else:
-                answer.take(response)
+                answer.read_parsed(response)
         finally:  # even if the body is lost, the headers have its counts
             with guard("reading a reply's headers"):
                 answer.reply.id = answer.reply.id or metadata.get("RequestId")
@@ -218,7 +218,7 @@ async def _parsed_async(event: Json) -> Json:
 
 def _api_call(is_async: bool, wrapped: Any, client: Any, args: Args, kwargs: dict[str, Any]) -> Any:
     name = args[0] if args else kwargs.get("operation_name")
-    if name not in _OPERATIONS or not watching() or not _is_bedrock(client):
+    if name not in _OPERATIONS or not is_counting() or not _is_bedrock(client):
         return wrapped(*args, **kwargs)
     params = args[1] if len(args) > 1 else kwargs["api_params"]
     return drive(_Operation(client, name, params, wrapped, is_async).run(), is_async)
@@ -239,5 +239,5 @@ def _needs_retry(is_async: bool, wrapped: Any, endpoint: Any, args: Args, kwargs
     return drive(steps(), is_async)
 
 
-_API_CALL = for_both(_api_call)
-_RETRY = for_both(_needs_retry)
+_API_CALL = sync_and_async(_api_call)
+_RETRY = sync_and_async(_needs_retry)

@@ -7,7 +7,7 @@ import importlib
 import pkgutil
 from typing import Any
 
-from otel_budget._calls.scope import here, watching
+from otel_budget._calls.scope import current_scope, is_counting
 from otel_budget._calls.uncounted import is_limited
 from otel_budget._errors import ErrorAgent
 from otel_budget._util.faults import log_once
@@ -89,8 +89,8 @@ async def _receive_frame(wrapped: Any, query: Any, args: Args, kwargs: dict[str,
 
 
 def _refuse_if_limited(obstacle: str) -> None:
-    if not watching():
+    if not is_counting():
         return
-    if is_limited(here()[0]):
+    if is_limited(current_scope()[0]):
         raise ErrorAgent(f"The limits cannot bind on claude-agent-sdk. {obstacle}")
     log_once(("claude-agent-sdk", obstacle), "The calls of claude-agent-sdk are not counted. %s", obstacle)

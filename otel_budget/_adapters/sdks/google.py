@@ -9,10 +9,10 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from otel_budget._adapters.http.sdk_call import Hint, SdkCall
+from otel_budget._adapters.http.sdk_call import SdkCall, SdkHint
 from otel_budget._adapters.sdks import stainless
-from otel_budget._calls.scope import watching
-from otel_budget._util.patch import Args, for_both, patch
+from otel_budget._calls.scope import is_counting
+from otel_budget._util.patch import Args, patch, sync_and_async
 from otel_budget._util.sync import drive
 
 
@@ -38,20 +38,20 @@ def _note_path(wrapped: Any, _client: Any, args: Args, kwargs: dict[str, Any]) -
 
 
 def _request(is_async: bool, wrapped: Any, client: Any, args: Args, kwargs: dict[str, Any]) -> Any:
-    if not watching():
+    if not is_counting():
         return wrapped(*args, **kwargs)
     request = args[0] if args else kwargs.get("http_request")
     path = str(getattr(request, "otel_budget_path", None) or "").partition("?")[0]
-    hint = Hint(_provider(client.vertexai), path="" if path in str(getattr(request, "url", "")) else path)
+    hint = SdkHint(_provider(client.vertexai), path="" if path in str(getattr(request, "url", "")) else path)
     call = SdkCall(hint, partial(_typed, "google.genai.types:GenerateContentResponse"))
     return drive(call.run(wrapped, args, kwargs, is_async), is_async)
 
 
 def _interaction(is_async: bool, wrapped: Any, _sdk: Any, args: Args, kwargs: dict[str, Any]) -> Any:
-    if not watching():
+    if not is_counting():
         return wrapped(*args, **kwargs)
     request = args[1] if len(args) > 1 else kwargs.get("request")
-    hint = Hint(_provider("/locations/" in str(getattr(request, "url", ""))))
+    hint = SdkHint(_provider("/locations/" in str(getattr(request, "url", ""))))
     call = SdkCall(hint, partial(_typed, "google.genai.interactions:Interaction"))
     return drive(call.run(wrapped, args, kwargs, is_async), is_async)
 
@@ -70,5 +70,5 @@ def _typed(reply_type: str, _result: object, document: Any) -> Any:
     return document
 
 
-_REQUEST = for_both(_request)
-_INTERACTION = for_both(_interaction)
+_REQUEST = sync_and_async(_request)
+_INTERACTION = sync_and_async(_interaction)

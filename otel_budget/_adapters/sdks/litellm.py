@@ -8,12 +8,12 @@ import sys
 from functools import lru_cache
 from typing import Any
 
-from otel_budget._adapters.http.sdk_call import Hint, SdkCall, announced, as_json
+from otel_budget._adapters.http.sdk_call import SdkCall, SdkHint, announced, as_json
 from otel_budget._adapters.unwrap import stop_behind
 from otel_budget._calls import attempts
 from otel_budget._calls.answer import Receiver
 from otel_budget._calls.call import Call
-from otel_budget._calls.scope import here, watching
+from otel_budget._calls.scope import current_scope, is_counting
 from otel_budget._calls.sizing import Sizing
 from otel_budget._formats.api import Api
 from otel_budget._formats.endpoint import endpoint_at
@@ -22,7 +22,7 @@ from otel_budget._formats.mistral import OCR
 from otel_budget._formats.unknown import UNKNOWN_CHAT, UNKNOWN_EMBEDDINGS
 from otel_budget._formats.unpriced import Unpriced
 from otel_budget._util.faults import guard
-from otel_budget._util.patch import Args, for_both, patch
+from otel_budget._util.patch import Args, patch, sync_and_async
 from otel_budget._util.sync import drive
 
 _PAID_WORK = re.compile(
@@ -39,7 +39,7 @@ _BATCH_PATHS = {
     "gcp.vertex_ai": r"/batchPredictionJobs",
     "mistral_ai": r"/batch/jobs|/files/[^/]+/content",  # OpenAI's files are fetched through its SDK
 }
-_BATCH_HINTS = [(re.compile(f"({path})$"), Hint(provider)) for provider, path in _BATCH_PATHS.items()]
+_BATCH_HINTS = [(re.compile(f"({path})$"), SdkHint(provider)) for provider, path in _BATCH_PATHS.items()]
 _PROVIDERS = {  # where litellm's name is not the conventions'
     "aiohttp_openai": "openai",
     "azure": "azure.ai.openai",
@@ -82,16 +82,16 @@ def install(module_name: str) -> None:
 
 
 @lru_cache(maxsize=1024)
-def _hint(call_type: str, provider: str | None, model: str | None) -> Hint:
+def _hint(call_type: str, provider: str | None, model: str | None) -> SdkHint:
     provider, kind = provider or "openai", _PAID_WORK.fullmatch(call_type)
     api: Api | None = None
     if kind is not None:
         other = kind["other"] and Unpriced(f"{provider}:{kind['other']}", turns=0)
         api = other or (UNKNOWN_CHAT if kind["chat"] else UNKNOWN_EMBEDDINGS)
-    return Hint(_PROVIDERS.get(provider, provider), (model or "").removeprefix(f"{provider}/"), api)
+    return SdkHint(_PROVIDERS.get(provider, provider), (model or "").removeprefix(f"{provider}/"), api)
 
 
-def _hint_from(logger: Any) -> Hint:
+def _hint_from(logger: Any) -> SdkHint:
     details = logger.model_call_details
     call_type = getattr(logger.call_type, "value", logger.call_type)
     return _hint(str(call_type), details.get("custom_llm_provider"), details.get("model"))
@@ -104,12 +104,12 @@ def _announce(wrapped: Any, logger: Any, args: Args, kwargs: Json) -> Any:
     """
     result = wrapped(*args, **kwargs)
     with guard("reading a request"):
-        if watching() and (url := (kwargs.get("additional_args") or {}).get("api_base")):
+        if is_counting() and (url := (kwargs.get("additional_args") or {}).get("api_base")):
             announced.put(str(url).partition("?")[0], _hint_from(logger))
     return result
 
 
-def _hint_for(url: str, logger: Any) -> Hint | None:
+def _hint_for(url: str, logger: Any) -> SdkHint | None:
     without_id = url.rpartition("/")[0]  # as a poll is announced
     hint = (announced.get(url) or announced.get(without_id)) if logger is None else _hint_from(logger)
     if hint is None or hint.api is None:
@@ -121,19 +121,19 @@ def _request(is_async: bool, wrapped: Any, _handler: Any, args: Args, kwargs: Js
     hint = None
     with guard("reading a request"):
         hint = _hint_for(str(args[0] if args else kwargs.get("url")).partition("?")[0], kwargs.get("logging_obj"))
-    if hint is None or not watching():  # such as a logging callback's request
+    if hint is None or not is_counting():  # such as a logging callback's request
         return wrapped(*args, **kwargs)
     return drive(SdkCall(hint, as_json).run(wrapped, args, kwargs, is_async), is_async)
 
 
 def _connect_through_python(wrapped: Any, _owner: Any, args: Args, kwargs: Json) -> Any:
     """Make litellm open its Responses WebSocket in Python, since no hook sees one that native code opens."""
-    return not watching() and wrapped(*args, **kwargs)
+    return not is_counting() and wrapped(*args, **kwargs)
 
 
 def _send_through_python(wrapped: Any, _owner: Any, args: Args, kwargs: Json) -> Any:
     """Make litellm's native Messages route post through its HTTP handler, as it does for a caller's own client."""
-    return watching() or wrapped(*args, **kwargs)
+    return is_counting() or wrapped(*args, **kwargs)
 
 
 class _NativeRequest:
@@ -147,7 +147,7 @@ class _NativeRequest:
         api = OCR if (route, provider) == ("ocr", "mistral") else hint.api
         assert api is not None
         endpoint = endpoint_at("mistral" if api is OCR else "", hint.provider)
-        call = Call(Sizing(api, endpoint, api.read_request({"model": hint.model})), *here(), self._is_async)
+        call = Call(Sizing(api, endpoint, api.read_request({"model": hint.model})), *current_scope(), self._is_async)
         return await attempts.send_once(call, self)
 
     async def send(self, edits: Json) -> Any:
@@ -157,7 +157,7 @@ class _NativeRequest:
         return 200
 
     async def receive(self, response: Any, receiver: Receiver) -> Any:
-        receiver.answer.take({"usage_info": dict(getattr(response, "usage_info", None) or ())})
+        receiver.answer.read_parsed({"usage_info": dict(getattr(response, "usage_info", None) or ())})
         return response
 
     async def read_error(self, response: Any) -> tuple[Any, str]:
@@ -166,7 +166,7 @@ class _NativeRequest:
 
 def _native(is_async: bool, wrapped: Any, _owner: Any, args: Args, kwargs: Json) -> Any:
     route = getattr(getattr(args[0], "route", None), "value", None) if args else None
-    if route not in ("ocr", "transcription") or not watching():
+    if route not in ("ocr", "transcription") or not is_counting():
         return wrapped(*args, **kwargs)
     request = _NativeRequest(lambda: wrapped(*args, **kwargs), is_async)
     return drive(request.run(route, args[0].provider, args[0].model), is_async)
@@ -183,5 +183,5 @@ def _keep_our_error(wrapped: Any, _owner: Any, args: Args, kwargs: Json) -> Any:
 
 
 # Each is indexed by whether the call is async.
-_REQUEST = for_both(_request)
-_NATIVE = for_both(_native)
+_REQUEST = sync_and_async(_request)
+_NATIVE = sync_and_async(_native)

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from otel_budget._adapters.http.client import Edited, HttpRequest
-from otel_budget._adapters.http.exchange import intercept, may_matter
+from otel_budget._adapters.http.exchange import intercept, may_be_model_request
 from otel_budget._calls.streams.body import StreamBody
 from otel_budget._calls.streams.reader import StreamReader
 from otel_budget._errors import ErrorAgent
@@ -33,7 +33,7 @@ def _keep_our_error(wrapped: Any, _module: Any, args: Args, kwargs: dict[str, An
 
 def _hook(is_async: bool, wrapped: Any, _transport: Any, args: Args, kwargs: dict[str, Any]) -> Any:
     request = Lm15Request(args[0] if args else kwargs["request"], wrapped, is_async)
-    if not may_matter(request.method, request.target):
+    if not may_be_model_request(request.method, request.target):
         return wrapped(*args, **kwargs)
     return drive(intercept(request), is_async)
 
@@ -53,7 +53,7 @@ class Lm15Request(HttpRequest):
     def headers(self) -> Mapping[str, str]:
         return _by_lower_name(self.native.headers)
 
-    def content_at_hand(self) -> bytes | None:
+    def buffered_content(self) -> bytes | None:
         return bytes(self.native.body)
 
     async def send(self, edited: Edited | None) -> Any:

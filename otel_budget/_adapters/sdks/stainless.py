@@ -10,9 +10,9 @@ from typing import Any
 
 from opentelemetry.trace import INVALID_SPAN, NonRecordingSpan
 
-from otel_budget._adapters.http.sdk_call import Hint, SdkCall, inside_sdk
+from otel_budget._adapters.http.sdk_call import SdkCall, SdkHint, inside_sdk
 from otel_budget._calls.call import Call
-from otel_budget._calls.scope import watching
+from otel_budget._calls.scope import is_counting
 from otel_budget._calls.state import state
 from otel_budget._formats.routes import api_for
 from otel_budget._telemetry import names
@@ -29,24 +29,24 @@ def install(sdk: str) -> None:
 
 
 @lru_cache(maxsize=64)
-def _hint(client_type: type) -> Hint:
+def _hint(client_type: type) -> SdkHint:
     bases = [kind.__name__ for kind in client_type.__mro__]
     if "BaseAzureClient" in bases:
-        return Hint("azure.ai.openai")
+        return SdkHint("azure.ai.openai")
     package = client_type.__mro__[bases.index("BaseClient")].__module__.partition(".")[0]
-    return Hint("gcp.gemini" if package == "google" else package)
+    return SdkHint("gcp.gemini" if package == "google" else package)
 
 
 def _around_request(method: Any) -> Any:
     def request(*args: Any, **kwargs: Any) -> Any:
-        return run_sync(_as_sdk_call(method, args, kwargs, False)) if watching() else method(*args, **kwargs)
+        return run_sync(_as_sdk_call(method, args, kwargs, False)) if is_counting() else method(*args, **kwargs)
 
     return request
 
 
 def _around_async_request(method: Any) -> Any:
     async def request(*args: Any, **kwargs: Any) -> Any:
-        return await (_as_sdk_call(method, args, kwargs, True) if watching() else method(*args, **kwargs))
+        return await (_as_sdk_call(method, args, kwargs, True) if is_counting() else method(*args, **kwargs))
 
     return request
 
@@ -54,7 +54,7 @@ def _around_async_request(method: Any) -> Any:
 def _as_sdk_call(method: Any, args: Args, kwargs: dict[str, Any], is_async: bool) -> Coroutine[Any, Any, Any]:
     client = args[0]
     call = SdkCall(_hint(client.__class__))
-    call.lends_reply = True
+    call.reuses_parsed_reply = True
     if getattr(client, "_tracer", None) is not None:
         with guard("taking the place of the SDK's span"):
             args = _replace_own_span(call, client, args)

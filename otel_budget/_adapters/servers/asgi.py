@@ -53,7 +53,7 @@ async def _serve_http(
 
     async def send_and_note(message: Message) -> None:
         if message["type"] in _LAST_PARTS and not message.get("more_body"):
-            context.request.answered = True
+            context.request.response_sent = True
         await send(message)
 
     context.open_run(open_run)

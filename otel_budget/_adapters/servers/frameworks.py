@@ -15,7 +15,7 @@ from otel_budget._adapters.servers.wsgi import serve_wsgi
 from otel_budget._calls import own_endpoint
 from otel_budget._calls.app_request import current_request
 from otel_budget._calls.state import state
-from otel_budget._util.patch import Args, for_both, on_import, patch
+from otel_budget._util.patch import Args, on_import, patch, sync_and_async
 from otel_budget._util.sync import drive
 
 _celery_tasks: dict[int, RequestContext] = {}  # by the id of Celery's own object for the request
@@ -70,7 +70,7 @@ def _get_response(is_async: bool, wrapped: Any, _handler: Any, args: Args, kwarg
     return drive(serve(*args, **kwargs), is_async) if state.instrumented else wrapped(*args, **kwargs)
 
 
-_django, _django_async = for_both(_get_response)
+_django, _django_async = sync_and_async(_get_response)
 
 
 async def _aiohttp(wrapped: Any, _handler: Any, args: Args, kwargs: dict[str, Any]) -> Any:

@@ -11,7 +11,7 @@ from opentelemetry.trace import INVALID_SPAN
 from otel_budget._adapters.servers.lifespan import LifespanLink, lifespan_here
 from otel_budget._calls import own_endpoint
 from otel_budget._calls.app_request import REQUEST, AppRequest, current_request
-from otel_budget._calls.scope import LINK, Link, Scope, current_link, surroundings
+from otel_budget._calls.scope import LINK, Link, Scope, current_link, enclosing_runs
 from otel_budget._calls.state import state
 from otel_budget._util.context import reset
 from otel_budget._util.faults import log_once
@@ -65,7 +65,7 @@ class RequestContext:
                 self.finish()
 
     def finish(self) -> None:
-        self.request.answered = self.request.ended = True
+        self.request.response_sent = self.request.ended = True
         if self.run is not None:
             self.run.finish()
 
@@ -79,7 +79,7 @@ def start_request(
     called several times for one HTTP request: by the framework's hook, by the middleware and by a mounted app.
     """
     outer, link = None if separate else current_request(), None
-    if outer is not None and path is not None and outer.outermost.answered:
+    if outer is not None and path is not None and outer.outermost.response_sent:
         outer, link = None, _outside_earlier_requests()
     elif outer is not None and outer.outermost.ended:
         outer = None
@@ -98,7 +98,9 @@ def _total_is_capped(lifespan: Scope | None) -> bool:
     if lifespan is not None and any(budget.limits.max_cost is not None for budget in lifespan.budgets[1:]):
         return True
     settings = state.settings
-    return settings.max_process_cost is not None or bool(state.guards) or any(not q.per for q in settings.quotas)
+    return (
+        settings.max_process_cost is not None or bool(state.outside_quotas) or any(not q.per for q in settings.quotas)
+    )
 
 
 def _outside_earlier_requests() -> Link | None:
@@ -106,9 +108,9 @@ def _outside_earlier_requests() -> Link | None:
 
     asyncio can start a connection's next request in the context of its last one, which may be another user's.
     """
-    scope, span = surroundings()
+    scope, span = enclosing_runs()
     link = None
-    while scope is not None and scope.request is not None and scope.request.answered:
+    while scope is not None and scope.request is not None and scope.request.response_sent:
         link = Link(scope.parent, INVALID_SPAN)
         link.stale_span = span if span.get_span_context().trace_id == scope.trace_id else None
         scope = scope.parent

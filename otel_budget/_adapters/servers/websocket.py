@@ -107,6 +107,6 @@ class WebSocketRequests:
 
     def _finish(self, error: BaseException | None) -> None:
         self._connection.finish()
-        self._request.answered = self._request.ended = True
+        self._request.response_sent = self._request.ended = True
         if self._run is not None:
             self._run.finish(error)

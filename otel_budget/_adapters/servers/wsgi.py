@@ -21,7 +21,7 @@ class _WsgiBody(ResponseBody):
         super().close()
 
     def _all_sent(self) -> None:
-        self._work.request.answered = True
+        self._work.request.response_sent = True
 
 
 def serve_wsgi(

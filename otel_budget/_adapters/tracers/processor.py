@@ -19,7 +19,7 @@ from otel_budget._calls.agents import agent_within
 from otel_budget._calls.app_request import current_request
 from otel_budget._calls.call import ACTIVE
 from otel_budget._calls.pricing import charge_for
-from otel_budget._calls.scope import Scope, current_link, scope_under, watching, with_agent
+from otel_budget._calls.scope import Scope, current_link, is_counting, scope_under, with_agent
 from otel_budget._calls.span import add_run_attributes
 from otel_budget._calls.state import state
 from otel_budget._config.limits import LIMIT_CHECKS, LimitOptions, Limits
@@ -30,7 +30,7 @@ from otel_budget._telemetry import names
 from otel_budget._telemetry.attributes import cost_attributes, run_attributes, usage_attributes
 from otel_budget._telemetry.sdk_versions import writable
 from otel_budget._usage import Tokens
-from otel_budget._util.background import garbage
+from otel_budget._util.background import finalizers
 from otel_budget._util.faults import guard, log_once
 
 _UNSEEN_TOKENS = 1_000  # charged each way for a call whose span has no usage
@@ -65,7 +65,7 @@ class BudgetSpanProcessor(SpanProcessor):
             if self._is_enabled():
                 node = traces.ensure_node(span, get_current_span(parent_context))
                 node.agent = agent_within(node.agent, span, span.name, span.attributes or {})
-                node.link, node.hooked = current_link() or state.ambient, watching()
+                node.link, node.hooked = current_link() or state.ambient, is_counting()
                 node.request, node.started_in_trace = current_request(), get_current_span().get_span_context().trace_id
                 if (call := ACTIVE.get()) is not None and call.phase != "ended":  # Ctrl-C can leave it set
                     node.call, node.within_call = call, True
@@ -100,7 +100,7 @@ class AttachedProcessor(BudgetSpanProcessor):
     """The processor that we add to the app's provider. It cannot be removed, so it does nothing while we are off."""
 
     def _is_enabled(self) -> bool:
-        return watching()
+        return is_counting()
 
 
 def _is_ours(span: Span) -> bool:
@@ -166,7 +166,7 @@ def _charge(span: Span, node: traces.Node, call: ForeignCall) -> None:
         ledger.set_limits(state.untraced, state.settings.limits.tightened(node.limits))
     reservations = accounting.reservations_for(scope)
     rates = (node.prices or state.prices).for_reply(call.host, call.model, call.served)
-    limited = accounting.has_cost_limit((*scope.budgets, state.process), reservations) is not None
+    limited = accounting.first_cost_limited((*scope.budgets, state.process), reservations) is not None
     tokens, estimated = call.tokens, call.tokens is None
     if tokens is None:
         tokens = Tokens(_UNSEEN_TOKENS, _UNSEEN_TOKENS * call.turns)
@@ -187,7 +187,7 @@ def _charge(span: Span, node: traces.Node, call: ForeignCall) -> None:
         accounting.charge_afterwards(scope, reservations, [charge], call.turns, call.provider, span)
         _mark_passed_limits(scope, call)
 
-    garbage.run_safely(charge_and_check)
+    finalizers.run_safely(charge_and_check)
 
 
 def _mark_passed_limits(scope: Scope, call: ForeignCall) -> None:
@@ -207,4 +207,4 @@ def _close_trace(root: Span) -> None:
         metrics = state.providers.metrics()
         if metrics is not None and not budget.has_runs:  # else the runs inside it are in the histograms already
             labels = metrics.run_labels(root.name, {}, ())
-            garbage.run_safely(lambda: metrics.record_run(budget, labels, set_span_in_context(root)))
+            finalizers.run_safely(lambda: metrics.record_run(budget, labels, set_span_in_context(root)))

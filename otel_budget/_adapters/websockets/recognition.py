@@ -8,7 +8,7 @@ from urllib.parse import parse_qsl, urlsplit
 
 from otel_budget._adapters.http.recognition import sdk_behind
 from otel_budget._calls.live.session import LiveSession
-from otel_budget._calls.scope import watching
+from otel_budget._calls.scope import is_counting
 from otel_budget._calls.state import state
 from otel_budget._calls.uncounted import LIVE_APIS, refuse_uncounted
 from otel_budget._formats.endpoint import Endpoint, endpoint_at
@@ -50,7 +50,7 @@ def refuse_live_api(url: str, library: str) -> None:
 def _recognise(url: str, headers: Mapping[str, str]) -> tuple[LiveProtocol, Endpoint] | str | None:
     """Return the protocol and the endpoint, or the name of an API that cannot be counted, or None for other sockets."""
     sdk, hint = sdk_behind(headers.get("user-agent", ""))
-    if not watching() or (sdk in state.settings.skip_sdks and not state.guards):
+    if not is_counting() or (sdk in state.settings.skip_sdks and not state.outside_quotas):
         return None
     try:
         parts = urlsplit(re.sub("^ws", "http", url))

@@ -25,7 +25,7 @@ class QuotaReservation:
     """The accounts that one call counts against. It makes the call's hold on them, and then settles it."""
 
     missing: ErrorAgent | None = None  # why the call cannot go: it lacks a quota's attribute, or its limits are unknown
-    answered = False  # `budgets` have the store's sums
+    has_balances = False  # `budgets` have the store's sums
     _hold_id: str | None = None  # while the store has a hold, or may have one
     _is_async = False
     _held = _NOTHING
@@ -43,7 +43,7 @@ class QuotaReservation:
 
         `budgets` then has new budgets, with the store's sums less this hold.
         """
-        client, self._is_async, self.answered = self.store_client, is_async, False
+        client, self._is_async, self.has_balances = self.store_client, is_async, False
         accounts = self.accounts
         if self.dry_run:
             accounts = [account._replace(max_cost=None, max_tokens=None, max_turns=None) for account in accounts]
@@ -74,16 +74,16 @@ class QuotaReservation:
             self._hold_id = None
         for position, balance in enumerate(balances):
             self.budgets[position] = self.budgets[position].with_balance(balance, asking=hold)
-        self.answered = True
+        self.has_balances = True
         return held
 
     def for_waiting(self) -> QuotaReservation:
         """A second reservation on the same accounts, whose empty hold shows other processes that a call is waiting."""
-        ticket = QuotaReservation(self.store_client, dry_run=False, allow_on_error=True)
-        ticket.budgets, ticket.accounts = list(self.budgets), self.accounts
-        return ticket
+        waiting = QuotaReservation(self.store_client, dry_run=False, allow_on_error=True)
+        waiting.budgets, waiting.accounts = list(self.budgets), self.accounts
+        return waiting
 
-    async def withdraw(self, is_async: bool) -> None:
+    async def release(self, is_async: bool) -> None:
         """Give the hold back before the call's next attempt, which would otherwise wait for it."""
         client, hold_id = self.store_client, self._hold_id
         if hold_id is not None:
@@ -94,32 +94,27 @@ class QuotaReservation:
             try:
                 await client.run_for_call(step, is_async, self._timeout)
             except StoreFailure:
-                self.cancel()
+                self.settle_if_open()
             self._hold_id = None
             client.leases.pop(hold_id, None)
 
-    def cancel(self) -> None:
-        """Give back a hold that the store has or may have, for a call that was not sent."""
-        if self._hold_id is not None:
-            self.settle(_NOTHING, None)
-
-    def lapse(self, amount: Amount) -> None:
-        """Settle the hold if it is still open, for a call whose own settling has failed or was interrupted."""
+    def settle_if_open(self, amount: Amount = _NOTHING) -> None:
+        """Settle a hold that the store has or may have, for a call that was not sent or whose own settling failed."""
         if self._hold_id is not None:
             self.settle(amount, None)
 
-    def settle(self, amount: Amount, then: OnThreshold | None, answer: tuple[str, int] | None = None) -> None:
+    def settle(self, amount: Amount, on_threshold: OnThreshold | None, answer: tuple[str, int] | None = None) -> None:
         """Replace the hold by `amount`. `answer` is the model and the length of its answer.
 
-        It never blocks an event loop or a dry run, so `then` may be called later, in another thread.
+        It never blocks an event loop or a dry run, so `on_threshold` may be called later, in another thread.
         """
         if answer is not None:
             for budget in self.budgets:
                 if budget.is_near(_NEAR * self._held.cost, _NEAR * self._held.tokens):
                     budget.note_answer(*answer)
-        self._send(self._hold_id or self.store_client.new_id(), amount, then, None)
+        self._send(self._hold_id or self.store_client.new_id(), amount, on_threshold, None)
 
-    def defer(self, job: str, then: OnThreshold) -> None:
+    def defer(self, job: str, on_threshold: OnThreshold) -> None:
         """Spend the turn, and leave the rest held under the provider's id for `QuotaSet.conclude`."""
         client, turns, rest = self.store_client, Amount(turns=self._held.turns), Job(job, self._held._replace(turns=0))
         hold_id = self._hold_id = self._hold_id or client.new_id()
@@ -128,17 +123,23 @@ class QuotaReservation:
             return client.store.settle(hold_id, self.accounts, turns, job=rest, wait=wait)
 
         client.unsent_jobs[hold_id] = job, step
-        self._send(hold_id, turns, then, step)
+        self._send(hold_id, turns, on_threshold, step)
 
     def _send(
-        self, hold_id: str, amount: Amount, then: OnThreshold | None, step: Callable[[bool], list[Balance]] | None
+        self,
+        hold_id: str,
+        amount: Amount,
+        on_threshold: OnThreshold | None,
+        step: Callable[[bool], list[Balance]] | None,
     ) -> None:
         loop, reserved = running_loop(), self._hold_id is not None
 
         def settled(balances: list[Balance], amount: Amount) -> None:
             for position, budget in enumerate(self.budgets):
-                if (near_limit := budget.note_settled(balances[position], loop)) is not None and then is not None:
-                    then(near_limit, amount)
+                if (
+                    near_limit := budget.note_settled(balances[position], loop)
+                ) is not None and on_threshold is not None:
+                    on_threshold(near_limit, amount)
 
         wait = loop is None and not self._is_async and not self.dry_run
         settlement = Settlement(hold_id, self.accounts, amount, settled, step)

@@ -71,7 +71,7 @@ class Server:
             pipeline = self._pipeline = Pipeline(connection, loop)
         except IndexError:
             return None
-        except NotImplementedError:
+        except (NotImplementedError, AttributeError):  # this loop, or this release of redis, must use threads
             pipeline = None
             idle.append(connection)
         if idle is not self._idle:  # another thread has reconnected meanwhile

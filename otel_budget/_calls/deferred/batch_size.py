@@ -102,7 +102,7 @@ class BatchSizing(Sizing):
     def demand(self, rates: Rates | None, turns: int, stated: int | None, lowerable: bool) -> Demand:
         if (worst := self._worst or self._measure_requests()) is not None:
             self._worst = worst
-            return worst.demand(turns, rough=self.careful_input is None)
+            return worst.demand(turns, rough=self.estimated_input is None)
         if (allowance := state.prices.find(self.endpoint.url, BATCHES.operation)) is not None:
             return Demand("a batch", turns, input_cost=allowance.cost(Tokens()))
         raise UnknownSize(

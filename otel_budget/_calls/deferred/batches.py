@@ -42,7 +42,7 @@ class BatchFetch(Fetch):
         self.charges: list[LineItem] = []
         self._batch = batch_of_file.get(key, key)
         self._limited = (
-            accounting.has_cost_limit((*self.scope.budgets, state.process), accounting.reservations_for(self.scope))
+            accounting.first_cost_limited((*self.scope.budgets, state.process), accounting.reservations_for(self.scope))
             is not None
         )
         self._total: list[LineItem] = []  # of every line, whereas `charges` leaves out those that were read before

@@ -8,14 +8,14 @@ from otel_budget._budgets.hold import OpenReply
 from otel_budget._calls.answer import Answer
 from otel_budget._calls.call import Call
 from otel_budget._calls.deferred import jobs
-from otel_budget._calls.scope import here
+from otel_budget._calls.scope import current_scope
 from otel_budget._calls.sizing import Sizing
 from otel_budget._formats.api import Api
 from otel_budget._formats.endpoint import Endpoint
 from otel_budget._formats.fields import as_object
 from otel_budget._formats.response_ids import inner_id
 from otel_budget._usage import LineItem
-from otel_budget._util.background import garbage
+from otel_budget._util.background import finalizers
 from otel_budget._util.faults import guard
 
 
@@ -24,7 +24,7 @@ class Fetch:
 
     def __init__(self, api: Api, endpoint: Endpoint) -> None:
         self.answer, self.endpoint = Answer(api), endpoint
-        self.scope, self._parent = here()
+        self.scope, self._parent = current_scope()
         self._has_ended = False
 
     def follow(self, stream: OpenReply) -> None:
@@ -33,7 +33,7 @@ class Fetch:
     def finish(self, error: BaseException | None = None) -> None:
         if not self._has_ended:
             self._has_ended = True
-            garbage.run_safely(self._charge_usage_safely)
+            finalizers.run_safely(self._charge_usage_safely)
 
     def charge_usage(self) -> None:
         raise NotImplementedError

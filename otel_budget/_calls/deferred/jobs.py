@@ -26,7 +26,7 @@ from otel_budget._errors import ErrorAgent
 from otel_budget._formats.api import Api, Reply
 from otel_budget._formats.response_ids import inner_id
 from otel_budget._usage import LineItem
-from otel_budget._util.background import after_fork, fork_safe_lock, garbage
+from otel_budget._util.background import after_fork, finalizers, fork_safe_lock
 from otel_budget._util.faults import guard
 from otel_budget._util.recent import Recent
 from otel_budget._util.sync import running_loop
@@ -65,7 +65,7 @@ class Job:
         """Handle the end of the request that submitted the work. The call stays open if the work goes on."""
         if not self._has_ended:
             self._has_ended = True
-            garbage.run_safely(self._defer_or_finish, error)
+            finalizers.run_safely(self._defer_or_finish, error)
 
     def conclude(self, reply: Reply | None = None) -> ErrorAgent | None:
         """Charge the work. Returns the error to raise if our maximum cut it short.
@@ -116,7 +116,7 @@ class Job:
             sizing = call.admission.sizing
             self.longest_prompt = sizing.longest_prompt if isinstance(sizing, BatchSizing) else None
             without_prompt = Sizing(sizing.api, sizing.endpoint, replace(sizing.request, body={}))
-            without_prompt.careful_input = sizing.measure()
+            without_prompt.estimated_input = sizing.measure()
             call.admission.sizing = without_prompt
         if (earlier := pending.pop(key, None)) is not None:  # a replayed cassette gives the same id again
             earlier.call.abandon()
@@ -189,7 +189,7 @@ def _charge_quotas(scope: Scope, key: str, charges: Sequence[LineItem]) -> None:
         thresholds.announce_for_quota(scope, INVALID_SPAN, budget, amount)
 
     for quota_set in state.quota_sets():
-        quota_set.conclude(key, amount, announce, None if quota_set in state.guards else publish)
+        quota_set.conclude(key, amount, announce, None if quota_set in state.outside_quotas else publish)
 
 
 def _give_up_on_old() -> None:

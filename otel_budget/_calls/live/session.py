@@ -128,7 +128,7 @@ class LiveSession:
             return NOTHING
         await call.admission.admit(0)
         call.admission.give_back()
-        self._setup_limit = call.admission.tight, call.admission.maximum
+        self._setup_limit = call.admission.lowered_by, call.admission.maximum
         return call.edits.current()
 
     async def _hold_standby(self) -> Json | None:
@@ -263,13 +263,13 @@ class LiveSession:
         scope, parent = self._scope, self._parent
         is_fixed = self.protocol.conversation is not None and request.model in scope.policy.fallback
         call = Call(Sizing(api, self._endpoint, request), scope, parent, self._is_async, never if is_fixed else _always)
-        call.admission.ceiling = self.protocol.largest_maximum
+        call.admission.host_maximum = self.protocol.largest_maximum
         return LiveResponse(call, self.protocol.conversation)
 
     def _note_setup_limit(self, response: LiveResponse) -> None:
         """Record that a limit chose the session's maximum, so that an answer which reaches it counts as cut."""
         if self._setup_limit[0] is not None:
-            response.call.admission.tight, response.call.admission.maximum = self._setup_limit
+            response.call.admission.lowered_by, response.call.admission.maximum = self._setup_limit
 
     def _needs_maximum(self) -> bool:
         return is_limited(self._scope) or self._scope.policy.max_output_tokens is not None

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from opentelemetry.trace import Span
 
-from otel_budget._calls.scope import Scope, here, surroundings
+from otel_budget._calls.scope import Scope, current_scope, enclosing_runs
 
 
 class SessionScope:
@@ -17,17 +17,17 @@ class SessionScope:
     """
 
     def __init__(self, has_conversation: bool) -> None:
-        self._scope, self._parent = here()
-        self._runs, self._has_conversation = surroundings()[0], has_conversation
+        self._scope, self._parent = current_scope()
+        self._runs, self._has_conversation = enclosing_runs()[0], has_conversation
 
     def for_sender(self) -> tuple[Scope, Span]:
         """Return the scope and the parent span for a response to a message that the running code sends."""
-        own, runs = self._scope, surroundings()[0]
+        own, runs = self._scope, enclosing_runs()[0]
         if not self._has_conversation and (self._runs is None or self._runs.ended):
-            return here()
+            return current_scope()
         if runs is None or all(budget in own.budgets for budget in runs.budgets if budget.kind == "run"):
             return own, self._parent
-        senders, parent = here()
+        senders, parent = current_scope()
         kept = tuple(budget for budget in own.budgets if budget not in senders.budgets)
         attributes = {**senders.attributes, **own.attributes}
         return replace(senders, budgets=kept + senders.budgets, attributes=attributes), parent

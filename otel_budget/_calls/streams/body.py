@@ -12,7 +12,7 @@ from typing import Any
 from otel_budget._calls.streams.dropped import in_background, read_to_end
 from otel_budget._calls.streams.reader import StreamReader
 from otel_budget._errors import ErrorAgent
-from otel_budget._util.background import GreenSafeQueue, after_fork, garbage
+from otel_budget._util.background import GreenSafeQueue, after_fork, finalizers
 from otel_budget._util.sync import current_worker, running_loop
 
 _END = object()
@@ -45,7 +45,7 @@ class StreamBody:
         self._loop = running_loop() if is_async else None
         self._owner = current_worker()
         self._handover = threading.Lock()
-        garbage.start()
+        finalizers.start()
         _unfinished.add(reader)
         if release is not None and reader.answer.outlives_reader and (self._loop or not is_async):
             self._finalizer: Any = weakref.finalize(self, _read_rest, reader, self._source, release, self._loop)
