@@ -6,15 +6,18 @@ Options that this script does not know are passed to the report.
 import argparse
 import os
 import random
+import re
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
+import msgspec
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.trace import NonRecordingSpan, SpanContext, SpanKind, TraceFlags, set_span_in_context
 
+from otel_budget._telemetry.prompt_hashes import PART_DIGITS, SYSTEM, TOOLS, PromptHashes, TokenPrices
 from otel_budget._telemetry.trace_files.otlp import encode_line
 
 CALL = {
@@ -43,6 +46,33 @@ AGENT_CALL = CALL | {
 RUN = {"otel_budget.run.name": "support", "otel_budget.run.cost": 0.0075, "otel_budget.run.model_calls": 9}
 # The spans of one trace. A trace for each call is the most work for the tally, and an agent's calls for the parser.
 SHAPES = {"calls": [CALL], "agents": [AGENT_CALL] * 9 + [RUN]}
+# The turns in one trace of the shapes whose calls have prompt hashes, as `trace_dir` writes them by default.
+HASHED_SHAPES = {"hashed": 9, "hashed-long": 39, "hashed-calls": 1}
+
+
+def conversation(turns, misses):
+    """The spans of an agent whose prompt grows by a tool call and its result on each turn.
+
+    All agents share their tools. They share their system prompt too, unless it has the time in it and so `misses`.
+    """
+    spans, sizes, cached = [], [3000, 9000, 200], 3000
+    for turn in range(turns):
+        system = "SYSTEM" if misses else "5" * PART_DIGITS
+        hashes = PromptHashes(
+            "f334e4b1",
+            f"{'7' * PART_DIGITS}{system}<{(len(sizes) - 2) * PART_DIGITS}>",
+            sizes,
+            [TOOLS, SYSTEM, *range(1, len(sizes) - 1)],
+            {0: ("a" * 44, "b" * 44), 1: ("c" * 68, "d" * 68)},
+            old_results={"search": 600 * (turn - 1)} if turn > 1 else {},
+            new_results=600 if turn else 0,
+            prices=TokenPrices(2_500_000, 1_250_000, 2_500_000, 2_500_000, 10_000_000),
+        )
+        tokens = {"input_tokens": sum(sizes) // 4, "cache_read.input_tokens": 0 if misses else cached}
+        usage = {f"gen_ai.usage.{name}": count for name, count in tokens.items()}
+        spans.append(AGENT_CALL | usage | {"otel_budget.prompt": msgspec.json.encode(hashes).decode()})
+        sizes, cached = [*sizes, 80, 600], sum(sizes) // 4
+    return spans + [RUN] * (turns > 1)
 
 
 def template(attributes):
@@ -53,18 +83,23 @@ def template(attributes):
     span.end(10**18)
     line = encode_line([span]).replace(b"%032x" % 1, b"%(trace)032x").replace(b"USER", b"%(trace)x")
     line = line.replace(b"%016x" % span.context.span_id, b"%(span)016x").replace(b"%d" % 10**18, b"%(time)d")
+    line = re.sub(rb"<(\d+)>", rb"%(messages).\1s", line).replace(b"SYSTEM", b"%(time)010.10a")
     return line.replace(b":0.0075}", b":%(cost).6f}")
 
 
-def write_files(folder, spans, shape, files):
+def write_files(folder, spans, shape, files, misses):
     """Write the files as so many processes would, side by side."""
-    lines, chance = [template(attributes) for attributes in SHAPES[shape]], random.Random(1)
+    turns, chance = HASHED_SHAPES.get(shape, 0), random.Random(1)
+    healthy, faulty = (
+        [template(attributes) for attributes in SHAPES.get(shape) or conversation(turns, missing)]
+        for missing in (False, True)
+    )
     for part in range(files):
         with Path(folder, f"{part}.jsonl").open("wb") as file:
-            for number in range(part * len(lines), spans, files * len(lines)):
-                trace = chance.getrandbits(128)
-                for step, line in enumerate(lines):
-                    fields = {b"trace": trace, b"span": chance.getrandbits(64), b"cost": chance.expovariate(100)}
+            for number in range(part * len(healthy), spans, files * len(healthy)):
+                run = {b"trace": chance.getrandbits(128), b"messages": chance.randbytes(10 * turns).hex().encode()}
+                for step, line in enumerate(faulty if turns and chance.random() < misses else healthy):
+                    fields = run | {b"span": chance.getrandbits(64), b"cost": chance.expovariate(100)}
                     file.write(line % (fields | {b"time": (1_790_000_000 + number + step) * 10**9}))
 
 
@@ -83,12 +118,13 @@ def measure(checkout, arguments):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--spans", type=int, default=1_000_000)
-    parser.add_argument("--shape", choices=SHAPES, default="calls")
+    parser.add_argument("--shape", choices=[*SHAPES, *HASHED_SHAPES], default="calls")
+    parser.add_argument("--misses", type=float, default=0.1, help="the share of hashed runs that miss the cache")
     parser.add_argument("--files", type=int, default=16)
     parser.add_argument("--against", type=Path, metavar="CHECKOUT")
     options, passed_on = parser.parse_known_args()
     with tempfile.TemporaryDirectory() as folder:
-        write_files(folder, options.spans, options.shape, options.files)
+        write_files(folder, options.spans, options.shape, options.files, options.misses)
         print(f"{options.spans:,} spans, {sum(file.stat().st_size for file in Path(folder).iterdir()) / 1e6:,.0f} MB")
         results = []
         for checkout in filter(None, [Path(__file__).parent.parent, options.against]):
