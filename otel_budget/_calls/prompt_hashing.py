@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from hashlib import blake2b
 
-import orjson
+import msgspec
 
 from otel_budget._calls.sizing import Sizing
 from otel_budget._formats.api import Reply
@@ -49,7 +49,7 @@ def as_attribute(hashes: PromptHashes, sizing: Sizing, reply: Reply, charges: Se
     if charges and not reply.replayed and (rates := sizing.rates()) is not None:
         tier = rates.tier(charges[0].tokens.input)
         hashes.prices = TokenPrices(tier.input, tier.cache_read, tier.cache_write, tier.cache_write_1h, tier.output)
-    return orjson.dumps(hashes, tuple, orjson.OPT_NON_STR_KEYS).decode()
+    return msgspec.json.encode(hashes).decode()
 
 
 def _hash_blocks(blocks: list[Block]) -> PromptHashes:

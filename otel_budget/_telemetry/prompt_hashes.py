@@ -1,66 +1,70 @@
-"""What a span says of its prompt, for the report's advice: sizes and keyed hashes, and no text but tools' names."""
+"""What a span records about its prompt, for the report's advice: sizes, keyed hashes and tool names, but no text."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Annotated
+
+import msgspec
 
 TOOLS, SYSTEM = -1, 0  # places in a prompt; messages count from 1
 PART_DIGITS = 10  # of a part's hash
 STEP_DIGITS = 4  # of each hash in `Part.from_start` and `Part.from_end`
 _MOST_STEPS = 32
 
+_Amount = Annotated[int, msgspec.Meta(ge=0, le=2**53)]  # the range is checked when a trace file is read
 
-class Part(NamedTuple):
+
+class Part(msgspec.Struct, gc=False):
     """The tool definitions, or one block of the system prompt or of a message. Sizes are in bytes.
 
     A long part near the prompt's start also has hashes of its first and last `step_for(size)` bytes, of twice as many,
-    and so on. They tell a small edit, such as a new date, from a different text.
+    and so on. They distinguish a small edit, such as a new date, from a different text.
     """
 
     place: int
-    hash: str
     size: int
     from_start: str
     from_end: str
 
 
-class TokenPrices(NamedTuple):
+class TokenPrices(msgspec.Struct, array_like=True, gc=False):
     """What one token of the call cost, in picodollars."""
 
-    input: int
-    cache_read: int
-    cache_write: int
-    cache_write_1h: int
-    output: int
+    input: _Amount
+    cache_read: _Amount
+    cache_write: _Amount
+    cache_write_1h: _Amount
+    output: _Amount
 
 
-@dataclass(slots=True)
-class PromptHashes:
+class PromptHashes(msgspec.Struct, omit_defaults=True, gc=False):
     """The value of a call's `otel_budget.prompt` attribute, which holds it as JSON.
 
-    Parts are stored by field, which is several times faster to read. In a very long conversation, the last part stands
-    for all the rest and its hash is zeros.
+    `hashes`, `sizes` and `places` each have one item for each part, which is several times faster to read than a list
+    of parts. In a very long conversation, the last part stands for all the rest and its hash is zeros.
     """
 
-    key: str  # names the key, since only hashes made with the same one can be compared
+    key: str  # identifies the hash key, since only hashes made with the same key can be compared
     hashes: str
-    sizes: list[int]
+    sizes: list[_Amount]
     places: list[int]
-    ends: dict[int, tuple[str, str]] = field(default_factory=dict)  # `from_start` and `from_end`, by index
-    breakpoints: list[int] = field(default_factory=list)  # the indexes of the parts that ask to be cached
+    ends: dict[int, tuple[str, str]] = {}  # `from_start` and `from_end`, by index
+    breakpoints: list[int] = []  # the indexes of the parts that ask to be cached
     long_cache: bool = False  # the request asks for the cache to be kept for an hour or more
-    old_results: dict[str, int] = field(default_factory=dict)  # bytes that the model has answered before, by tool
-    new_results: int = 0  # bytes of the results that it has not
-    repeats: dict[str, int] = field(default_factory=dict)  # bytes of calls that repeat one and its result, by tool
-    repeated_tool: str = ""  # set if the last turn did nothing but repeat
+    old_results: dict[str, _Amount] = {}  # bytes of the tool results that the model has already answered, by tool
+    new_results: _Amount = 0  # bytes of the tool results that it has not answered yet
+    repeats: dict[str, _Amount] = {}  # bytes of the tool calls that repeat an earlier call and its result, by tool
+    repeated_tool: str = ""  # set if every tool call in the last turn was such a repeat
     cut: bool = False  # the answer stopped at the maximum output
     prices: TokenPrices | None = None
 
+    def digests(self) -> list[str]:
+        """Return the hash of each part."""
+        return [self.hashes[start : start + PART_DIGITS] for start in range(0, len(self.hashes), PART_DIGITS)]
+
     def part(self, index: int) -> Part:
         """Return one part of the prompt."""
-        digest = self.hashes[index * PART_DIGITS : (index + 1) * PART_DIGITS]
-        return Part(self.places[index], digest, self.sizes[index], *self.ends.get(index, ("", "")))
+        return Part(self.places[index], self.sizes[index], *self.ends.get(index, ("", "")))
 
 
 def step_for(size: int) -> int:
