@@ -57,21 +57,24 @@ def conversation(turns, misses):
     """
     spans, sizes, cached = [], [3000, 9000, 200], 3000
     for turn in range(turns):
-        system = "SYSTEM" if misses else "5" * PART_DIGITS
+        system, start = ("SYSTEM", "SYSTEM") if misses else ("5" * PART_DIGITS, "c" * PART_DIGITS)
         hashes = PromptHashes(
             "f334e4b1",
             f"{'7' * PART_DIGITS}{system}<{(len(sizes) - 2) * PART_DIGITS}>",
             sizes,
             [TOOLS, SYSTEM, *range(1, len(sizes) - 1)],
-            {0: ("a" * 44, "b" * 44), 1: ("c" * 68, "d" * 68)},
+            {0: ("a" * 44, "b" * 44), 1: (start + "c" * 58, "d" * 68)},
             old_results={"search": 600 * (turn - 1)} if turn > 1 else {},
             new_results=600 if turn else 0,
             prices=TokenPrices(2_500_000, 1_250_000, 2_500_000, 2_500_000, 10_000_000),
         )
-        tokens = {"input_tokens": sum(sizes) // 4, "cache_read.input_tokens": 0 if misses else cached}
-        usage = {f"gen_ai.usage.{name}": count for name, count in tokens.items()}
+        tokens, read = sum(sizes) // 4, 0 if misses else cached
+        cost = ((tokens - read) * 2.5 + read * 1.25 + 100 * 10) / 1e6
+        counts = {"input_tokens": tokens, "cache_read.input_tokens": read, "output_tokens": 100, "cost": cost}
+        counts["reasoning.output_tokens"] = 60
+        usage = {f"gen_ai.usage.{name}": count for name, count in counts.items()}
         spans.append(AGENT_CALL | usage | {"otel_budget.prompt": msgspec.json.encode(hashes).decode()})
-        sizes, cached = [*sizes, 80, 600], sum(sizes) // 4
+        sizes, cached = [*sizes, 80, 600], tokens
     return spans + [RUN] * (turns > 1)
 
 
@@ -83,7 +86,7 @@ def template(attributes):
     span.end(10**18)
     line = encode_line([span]).replace(b"%032x" % 1, b"%(trace)032x").replace(b"USER", b"%(trace)x")
     line = line.replace(b"%016x" % span.context.span_id, b"%(span)016x").replace(b"%d" % 10**18, b"%(time)d")
-    line = re.sub(rb"<(\d+)>", rb"%(messages).\1s", line).replace(b"SYSTEM", b"%(time)010.10a")
+    line = re.sub(rb"<(\d+)>", rb"%(messages).\1s", line).replace(b"SYSTEM", b"%(system)010x")
     return line.replace(b":0.0075}", b":%(cost).6f}")
 
 
@@ -100,7 +103,8 @@ def write_files(folder, spans, shape, files, misses):
                 run = {b"trace": chance.getrandbits(128), b"messages": chance.randbytes(10 * turns).hex().encode()}
                 for step, line in enumerate(faulty if turns and chance.random() < misses else healthy):
                     fields = run | {b"span": chance.getrandbits(64), b"cost": chance.expovariate(100)}
-                    file.write(line % (fields | {b"time": (1_790_000_000 + number + step) * 10**9}))
+                    second = 1_790_000_000 + number + step
+                    file.write(line % (fields | {b"time": second * 10**9, b"system": chance.getrandbits(40)}))
 
 
 def measure(checkout, arguments):
