@@ -14,8 +14,9 @@ from pathlib import Path
 import click
 
 from otel_budget._report import exports, wording
-from otel_budget._report.entries import NANO, Selection
+from otel_budget._report.entries import NANO
 from otel_budget._report.limits import MEASURES, Limit
+from otel_budget._report.selection import Selection
 from otel_budget._report.summary import Question, ReportError, summarize
 from otel_budget._report.tally import GROUPINGS
 from otel_budget._telemetry.trace_files.reader import TraceFiles

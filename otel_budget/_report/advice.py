@@ -5,13 +5,12 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from otel_budget._report import waste
-from otel_budget._report.cache_misses import LEAST_TOKENS, CacheReplay, cache_rules
-from otel_budget._report.entries import NANO, Kind
-from otel_budget._report.findings import Cause, Finding, Findings, prompt_of
+from otel_budget._report.cache_misses import cache_rules, find_cache_misses
+from otel_budget._report.entries import NANO, Call
+from otel_budget._report.findings import LEAST_SHARE, Cause, Finding, Findings
 from otel_budget._report.tally import Row, Tally
 from otel_budget._util.text import counted
 
-_LEAST_SHARE = 0.05  # of what the runs of that name cost
 _DISCARDED = "resend_cost OR retry_cost OR unfinished"
 
 
@@ -109,42 +108,25 @@ _WORDINGS = {
 
 def advice(tally: Tally) -> list[Row]:
     """Return the changes that are worth making, largest saving first. Names in the text are as the spans have them."""
-    findings = _find(tally)
-    if not findings:
+    if not any(tally.execute(f"SELECT 1 FROM calls WHERE hashes != '' OR {_DISCARDED} LIMIT 1")):
         return []
-    tally.rows("CREATE TABLE run_name_costs (name PRIMARY KEY, cost) WITHOUT ROWID")
-    tally.rows("INSERT INTO run_name_costs SELECT run_name, total(cost) FROM calls GROUP BY run_name")
-    rows = []
+    tally.execute("CREATE TABLE run_name_costs (run_name PRIMARY KEY, cost) WITHOUT ROWID")
+    tally.execute("INSERT INTO run_name_costs SELECT run_name, total(cost) FROM calls GROUP BY run_name")
+    findings, rows = Findings(), []
+    for _, calls in tally.in_order(Call, "run", _DISCARDED):
+        for call in calls:
+            waste.find_discarded(call, findings)
+    waste.find_in_runs(tally, findings)
+    find_cache_misses(tally, findings)
     for cause, finding in findings.items():
-        [runs] = tally.rows("SELECT cost FROM run_name_costs WHERE name = ?", cause.run_name)
-        if finding.calls >= _WORDINGS[cause.reason].fewest_calls and finding.saving > _LEAST_SHARE * runs["cost"]:
-            rows.append(_row(cause, finding, runs["cost"]))
+        [(cost,)] = tally.execute("SELECT cost FROM run_name_costs WHERE run_name = ?", cause.run_name)
+        if finding.calls >= _WORDINGS[cause.reason].fewest_calls and finding.saving > LEAST_SHARE * cost:
+            rows.append(_row(cause, finding, cost))
     return sorted(rows, key=lambda row: (-row["saving_usd"], row["message"]))
 
 
-def _find(tally: Tally) -> Findings:
-    findings = Findings()
-    [found] = tally.rows(
-        f"SELECT total(prompt != '') AS hashed, total({_DISCARDED}) AS discarded FROM calls"
-        f" WHERE prompt != '' OR {_DISCARDED}"
-    )
-    if found["discarded"]:
-        for _, calls in tally.calls_in_order(where=_DISCARDED):
-            for call in calls:
-                waste.find_discarded(call, findings)
-    if found["hashed"]:
-        several = "run IN (SELECT run FROM runs WHERE calls > 1)"
-        for _, calls in tally.calls_in_order(where=several):
-            waste.find_in_run(calls, findings)
-        # The counts of a call with several attempts, or with an estimate, do not tell what the cache did.
-        exact = f"kind = {Kind.CALL} AND input_tokens >= {LEAST_TOKENS} AND NOT (estimated OR {_DISCARDED})"
-        for model, calls in tally.calls_in_order("name", f"prompt != '' AND {exact}"):
-            CacheReplay(model, findings).replay(filter(None, map(prompt_of, calls)))
-    return findings
-
-
 def _row(cause: Cause, finding: Finding, cost: int) -> Row:
-    wording, example = _WORDINGS[cause.reason], finding.example
+    wording = _WORDINGS[cause.reason]
     facts = {
         "subject": cause.subject,
         "calls": counted(finding.calls, "call"),
@@ -164,5 +146,5 @@ def _row(cause: Cause, finding: Finding, cost: int) -> Row:
         "evidence": evidence,
         "change": change,
         "calls": finding.calls,
-        "run_id": example.run,
+        "run_id": finding.example,
     }

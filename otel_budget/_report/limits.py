@@ -79,8 +79,9 @@ def what_if(tally: Tally, limits: Iterable[Limit], attribute: str | None) -> Ite
                 f"INSERT INTO used SELECT {key} AS key, total({in_sql}) FROM calls WHERE {included} GROUP BY key"
             )
             [counts] = tally.rows("SELECT count(*) AS count, total(amount > ?) AS stopped FROM used", limit.amount)
+            over = f"{key} IN (SELECT key FROM used WHERE amount > {limit.amount})"
             least = most = 0
-            for _, calls in tally.calls_in_order(key, f"{key} IN (SELECT key FROM used WHERE amount > {limit.amount})"):
+            for _, calls in tally.in_order(Call, key, over):
                 if_cut, if_refused = _savings(calls, measure, limit.amount)
                 least, most = least + if_cut, most + if_refused
             yield {

@@ -8,8 +8,10 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from otel_budget._report import advice, limits
-from otel_budget._report.entries import Selection
+from otel_budget._report.selection import Selection
+from otel_budget._report.storage import Storage, pack
 from otel_budget._report.tally import Row, Tally
+from otel_budget._telemetry.trace_files.parts import Converter
 from otel_budget._telemetry.trace_files.reader import TraceFiles
 
 
@@ -70,10 +72,12 @@ def summarize(files: TraceFiles, question: Question, advance: Callable[[int], No
     """Read the files. The summary can be used until the block ends. Raises `ReportError` if there is none to give."""
     if not files.files:
         raise ReportError("No trace files found. A folder is searched for *.jsonl, *.json and *.ndjson.")
-    with contextlib.closing(Tally(files.read(question.selection.values, advance))) as tally:
+    with contextlib.closing(Storage()) as storage:
+        for batch in files.read(Converter(question.selection.entry, pack), advance):
+            storage.add(batch)
         if files.damaged_lines and not files.spans:
             raise ReportError("No span could be read.")
-        summary, trace = Summary(files, tally, question), question.selection.trace
+        summary, trace = Summary(files, Tally(storage), question), question.selection.trace
         if trace and not summary.runs:
             raise ReportError(f"No run has an id that starts with {trace}.")
         if trace and len(summary.runs) > 1:

@@ -5,17 +5,21 @@ from __future__ import annotations
 import heapq
 import itertools
 import json
-import sqlite3
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from operator import itemgetter
-from typing import Any
+from typing import Any, TypeVar
 
-from otel_budget._report.entries import NANO, Call, Event, Kind, Values
+import msgspec
+
+from otel_budget._report.entries import NANO, Call, Kind
+from otel_budget._report.prompts import C, Prompt, read_prompt
+from otel_budget._report.storage import Storage
 from otel_budget._telemetry import names
 
 # A row of results, ready for JSON: money is in dollars and times are ISO 8601.
 Row = dict[str, Any]
+R = TypeVar("R", bound=msgspec.Struct)
 
 OUTSIDE_ANY_RUN = "(calls outside any run)"
 DAY_NUMBER = f"start / {86_400 * NANO}"
@@ -60,22 +64,21 @@ class Tally:
     The tables `calls` and `events` have the fields of `Call` and `Event`, and `runs` has a row for each run.
     """
 
-    def __init__(self, batches: Iterable[list[Values]]) -> None:
-        self._db = sqlite3.connect("")  # a file that SQLite removes, even if we are killed
-        self._db.executescript("""
-            PRAGMA page_size = 16384; PRAGMA cache_size = -4000; PRAGMA threads = 2;
-            PRAGMA journal_mode = OFF; PRAGMA temp_store = FILE;
-        """)
+    def __init__(self, storage: Storage) -> None:
+        self._storage, self._db = storage, storage.db
         self._group_tables: dict[str, str] = {}
-        self._duplicates = self._load(batches)
+        self._duplicates = storage.remove_duplicates()
         self._db.executescript(f"""
             -- A column outside an aggregate comes from the row that min() picks.
-            CREATE TABLE runs (run PRIMARY KEY, start, name, calls, cost, turns) WITHOUT ROWID;
+            CREATE TABLE runs (
+                run PRIMARY KEY, start, name, calls, cost, turns, old_results_cost, repeats_or_cut
+            ) WITHOUT ROWID;
             INSERT INTO runs
-            SELECT run, min(start), iif(untraced, '{OUTSIDE_ANY_RUN}', run_name), count(*), total(cost), total(turns)
+            SELECT run, min(start), iif(untraced, '{OUTSIDE_ANY_RUN}', run_name), count(*), total(cost), total(turns),
+                   total(old_results_cost), total(repeats_or_cut)
             FROM calls GROUP BY run;
             INSERT OR IGNORE INTO runs
-            SELECT run, min(start), iif(untraced, '{OUTSIDE_ANY_RUN}', run_name), 0, 0, 0
+            SELECT run, min(start), iif(untraced, '{OUTSIDE_ANY_RUN}', run_name), 0, 0, 0, 0, 0
             FROM events WHERE kind <= {Kind.RUN} GROUP BY run;
 
             -- A refusal says more than the mark on its run's span, which is all that a reply cut short leaves.
@@ -90,28 +93,9 @@ class Tally:
             );
         """)
 
-    def _load(self, batches: Iterable[list[Values]]) -> int:
-        """Store the entries, and return how many were duplicates."""
-        tables = {"calls": Call.__struct_fields__, "events": Event.__struct_fields__}
-        for table, fields in tables.items():
-            self._db.execute(f"CREATE TABLE {table} ({', '.join(fields)})")
-        add_calls, add_events = (f"INSERT INTO {t} VALUES ({', '.join('?' * len(f))})" for t, f in tables.items())
-        last_billed = int(Kind.PAID_TOOL)
-        for batch in batches:
-            self._db.executemany(add_calls, [values for values in batch if values[0] <= last_billed])
-            self._db.executemany(add_events, [values for values in batch if values[0] > last_billed])
-        # One sort at the end is far cheaper than keeping a unique index. The start is part of a span's identity
-        # because programs that seed `random` repeat each other's ids.
-        delete = """
-            DELETE FROM {0} WHERE rowid IN (
-                SELECT id FROM (
-                    SELECT rowid AS id, row_number() OVER (PARTITION BY start, span, run ORDER BY rowid) AS copy
-                    FROM {0} WHERE start IN (SELECT start FROM {0} GROUP BY start HAVING count(*) > 1)
-                ) WHERE copy > 1)"""
-        return sum(self._db.execute(delete.format(table)).rowcount for table in tables)
-
-    def close(self) -> None:
-        self._db.close()
+    def execute(self, statement: str, *parameters: object) -> Iterator[Any]:
+        """Run a statement, and return its rows as tuples of the stored values."""
+        return self._db.execute(statement, parameters)
 
     def rows(self, query: str, *parameters: object) -> Iterator[Row]:
         """Run a statement, and return its rows in the units that the columns' names call for."""
@@ -119,15 +103,22 @@ class Tally:
         columns = [column[0] for column in cursor.description or ()]
         return ({name: _in_units(name, value) for name, value in zip(columns, row, strict=True)} for row in cursor)
 
-    def calls_in_order(self, per: str = "run", where: str = "true") -> Iterator[tuple[Any, Iterator[Call]]]:
-        """Yield each run's id with its calls in the order in which they started, for a pass that needs that order.
+    def in_order(self, record: type[R], per: str, where: str) -> Iterator[tuple[Any, Iterator[R]]]:
+        """Yield each value of `per` with its calls, in the order in which they started.
 
-        `per` and `where` are SQL over `calls`, to group by something else and to leave calls out. The calls are
-        streamed, since one run can have millions: finish with them before taking the next run.
+        `per` and `where` are SQL over `calls`. `record` is `Call`, or a class that starts with some of its fields. The
+        calls are streamed, since one run can have millions: finish with them before taking the next value.
         """
-        cursor = self._db.execute(f"SELECT {per} AS key, * FROM calls WHERE {where} ORDER BY key, start, span")
+        columns = ", ".join(field for field in record.__struct_fields__ if field in Call.__struct_fields__)
+        cursor = self._db.execute(f"SELECT {per} AS key, {columns} FROM calls WHERE {where} ORDER BY key, start, span")
         for key, rows in itertools.groupby(cursor, itemgetter(0)):
-            yield key, (Call(*row[1:]) for row in rows)
+            yield key, itertools.starmap(record, map(itemgetter(slice(1, None)), rows))
+
+    def prompt_of(self, call: C) -> Prompt[C]:
+        """Return a call with its prompt hashes. The call must have some."""
+        prompt = read_prompt(call, self._storage.prompt_json(call))
+        assert prompt is not None  # only hashes that could be read were stored
+        return prompt
 
     def totals(self, by: str) -> Row:
         """Return the sums over everything. They are added up from the groups, which the report needs anyway."""

@@ -6,7 +6,8 @@ from collections import Counter
 from collections.abc import Iterable
 
 from otel_budget._report.entries import DROPPED, Call, Kind
-from otel_budget._report.findings import Cause, Finding, Findings, Prompt, prompt_of
+from otel_budget._report.findings import Cause, Finding, Findings
+from otel_budget._report.tally import Tally
 from otel_budget._util.recent import Recent
 
 _FEWEST_TURNS_WITH_OLD_RESULTS = 3
@@ -24,47 +25,52 @@ def find_discarded(call: Call, findings: Findings) -> None:
         findings.add("dropped" if call.unfinished == DROPPED else "retried", call.name, call, last_attempt)
 
 
-def find_in_run(calls: Iterable[Call], findings: Findings) -> None:
-    """Count what one run wasted, from its calls in the order in which they started."""
-    previous: Recent[tuple[str, str], Prompt] = Recent(_REMEMBERED)
+def find_in_runs(tally: Tally, findings: Findings) -> None:
+    """Count the old tool results, repeated tool calls and cut answers. Only the runs that have some are read."""
+    repeating = "run IN (SELECT run FROM runs WHERE calls > 1 AND repeats_or_cut)"
+    for _, calls in tally.in_order(Call, "run", repeating):
+        _find_repeats(calls, tally, findings)
+    _find_old_results(tally, findings)
+
+
+def _find_repeats(calls: Iterable[Call], tally: Tally, findings: Findings) -> None:
+    """Count one run's repeated tool calls, and the cut answers that it asked for again."""
+    last_answer_costs: Recent[tuple[str, str], float] = Recent(_REMEMBERED)  # by agent
     cut: Recent[int, Call] = Recent(_REMEMBERED)
     tool_costs: Counter[str] = Counter()  # since the last model call
-    old_results, cost = Findings(), 0
     for call in calls:
-        cost += call.cost
         if call.kind == Kind.PAID_TOOL:
             tool_costs[call.name] += call.cost
-        if not call.prompt or (prompt := prompt_of(call)) is None:
+        if not call.hashes:
             continue
+        prompt = tally.prompt_of(call)
         hashes, agent = prompt.hashes, (call.run_name, call.agent)
         if cut or hashes.cut:
             request = hash((prompt.size, hashes.hashes))
             discarded = cut.pop(request, None)
-            # An answer that is no longer was cut on purpose, as when one token picks a label.
+            # If the new answer is no longer, the first was cut on purpose, as when one token picks a label.
             if discarded is not None and call.output_tokens > discarded.output_tokens:
                 findings.add("cut", discarded.name, discarded, discarded.cost - discarded.resend_cost)
             if hashes.cut:
                 cut.put(request, call)
         if tool := hashes.repeated_tool:
             # Without the repeat there would be one prompt fewer, one request for the tool fewer, and no fee for it.
-            asking = previous[agent].call.output_tokens * previous[agent].output if agent in previous else 0
-            findings.add("repeated", tool, call, prompt.cost_between(0, call.input_tokens) + asking + tool_costs[tool])
+            saving = prompt.cost_up_to(call.input_tokens) + last_answer_costs.get(agent, 0) + tool_costs[tool]
+            findings.add("repeated", tool, call, saving)
         else:
             for tool, size in hashes.repeats.items():
-                findings.merge(Cause("repeated", call.run_name, tool), Finding(call, _cost_in_history(prompt, size)))
-        if total := sum(hashes.old_results.values()):
-            for_each_byte = _cost_in_history(prompt, total) / total
-            for tool, size in hashes.old_results.items():
-                old_results.add("old_results", tool, call, size * for_each_byte, size * prompt.tokens_per_byte)
-        previous.put(agent, prompt)
+                findings.merge(Cause("repeated", call.run_name, tool), Finding(call.run, prompt.cost_in_history(size)))
+        last_answer_costs.put(agent, call.output_tokens * prompt.output)
         tool_costs.clear()
-    if sum(finding.saving for finding in old_results.values()) > cost / 2:
-        for cause, finding in old_results.items():
-            if finding.calls >= _FEWEST_TURNS_WITH_OLD_RESULTS:
-                findings.merge(cause, finding)
 
 
-def _cost_in_history(prompt: Prompt, size: int) -> float:
-    """Return what so many bytes cost, taking them to lie just before the newest tool results."""
-    end = max(prompt.size - prompt.hashes.new_results, 0) * prompt.tokens_per_byte
-    return prompt.cost_between(max(end - size * prompt.tokens_per_byte, 0), end)
+def _find_old_results(tally: Tally, findings: Findings) -> None:
+    """Count what each tool's old results cost, in the runs where such results were most of the cost."""
+    saving = "old_results_cost * tool.value / old_results_size"
+    query = f"""
+        SELECT run_name, tool.key, run, total({saving}), count(*), total(tool.value * tokens_per_byte), max({saving})
+        FROM calls, json_each(old_results) AS tool
+        WHERE old_results_cost AND run IN (SELECT run FROM runs WHERE old_results_cost > cost / 2)
+        GROUP BY run, run_name, tool.key HAVING count(*) >= {_FEWEST_TURNS_WITH_OLD_RESULTS}"""
+    for run_name, tool, *finding in tally.execute(query):
+        findings.merge(Cause("old_results", run_name, tool), Finding(*finding))

@@ -58,9 +58,10 @@ class PromptHashes(msgspec.Struct, omit_defaults=True, gc=False):
     cut: bool = False  # the answer stopped at the maximum output
     prices: TokenPrices | None = None
 
-    def digests(self) -> list[str]:
-        """Return the hash of each part."""
-        return [self.hashes[start : start + PART_DIGITS] for start in range(0, len(self.hashes), PART_DIGITS)]
+    def digests(self, first: int) -> list[str]:
+        """Return the hash of each part from that index on."""
+        hashes = self.hashes
+        return [hashes[start : start + PART_DIGITS] for start in range(first * PART_DIGITS, len(hashes), PART_DIGITS)]
 
     def part(self, index: int) -> Part:
         """Return one part of the prompt."""

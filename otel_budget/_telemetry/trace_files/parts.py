@@ -36,15 +36,22 @@ class Part(NamedTuple):
     is_last: bool
 
 
-@dataclass
-class Batch(Generic[T]):
+@dataclass(slots=True)
+class Batch:
     """What some consecutive lines held. Lines are numbered from 1 in each batch."""
 
-    items: list[T] = field(default_factory=list)
+    packed: bytes = b""  # what the `Converter` made of their spans
     damage: dict[int, str] = field(default_factory=dict)  # the reason for each line that has a fault
     spans: int = 0
     lines: int = 0
     size: int = 0  # bytes of the file
+
+
+class Converter(NamedTuple, Generic[T]):
+    """What to make of the spans. Both functions may run in another process, so they must be picklable."""
+
+    convert: Callable[[Span], T | None]  # returns None to leave a span out, and raises `ValueError` if it is damaged
+    pack: Callable[[list[T]], bytes]  # encodes the results for one batch
 
 
 def split(path: Path) -> Iterator[Part]:
@@ -62,9 +69,10 @@ def split(path: Path) -> Iterator[Part]:
     yield Part(path, start, size - start, is_last=True)
 
 
-def read_part(part: Part, convert: Callable[[Span], T | None]) -> Iterator[Batch[T]]:
-    """Yield what `convert` makes of the part's spans, in batches of bounded size."""
-    batch: Batch[T] = Batch()
+def read_part(part: Part, converter: Converter[T]) -> Iterator[Batch]:
+    """Yield the part's converted spans, in batches of bounded size."""
+    (convert, pack), batch = converter, Batch()
+    items: list[T] = []
     left, reported = math.inf if part.is_last else part.size, 0
     try:
         with io.BufferedReader(io.FileIO(part.path), 2**16) as file:
@@ -83,19 +91,20 @@ def read_part(part: Part, convert: Callable[[Span], T | None]) -> Iterator[Batch
                         line = readline(2**20)
                         left -= len(line)
                 else:
-                    _read_line(line, convert, batch)
+                    _read_line(line, convert, items, batch)
                 if batch.lines + batch.spans >= _BATCH_SIZE:
                     batch.size = file.tell() - part.start - reported if file.seekable() else 0
                     reported += batch.size
+                    batch.packed = pack(items)
                     yield batch
-                    batch = Batch()
+                    batch, items = Batch(), []
     except (OSError, EOFError, UnicodeError, zlib.error) as error:
         batch.damage[batch.lines + 1] = f"cannot be read from here on: {getattr(error, 'strerror', None) or error}"
-    batch.size = part.size - reported
+    batch.size, batch.packed = part.size - reported, pack(items)
     yield batch
 
 
-def _read_line(line: bytes, convert: Callable[[Span], T | None], batch: Batch[T]) -> None:
+def _read_line(line: bytes, convert: Callable[[Span], T | None], items: list[T], batch: Batch) -> None:
     # Joining files leaves byte order marks inside, and a crash can leave NULs.
     if line[:1] + line[-2:] != b"{}\n" and not (line := line.strip(codecs.BOM_UTF8 + b"\0\x1a \t\r\n")):
         return
@@ -108,7 +117,7 @@ def _read_line(line: bytes, convert: Callable[[Span], T | None], batch: Batch[T]
                 continue
             batch.spans += 1
             if item is not None:
-                batch.items.append(item)
+                items.append(item)
     except _BAD_SPAN as error:
         batch.damage.setdefault(batch.lines, _reason(error, line))
 

@@ -14,8 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from otel_budget._telemetry.trace_files.decoding import Span
-from otel_budget._telemetry.trace_files.parts import PART_BYTES, Batch, Part, read_part, split
+from otel_budget._telemetry.trace_files.parts import PART_BYTES, Batch, Converter, Part, read_part, split
 
 T = TypeVar("T")
 
@@ -53,18 +52,17 @@ class TraceFiles:
         self.skipped = [file for file in self.skipped if os.path.realpath(file) not in found]
         self.size = sum(file.stat().st_size for file in self.files)
 
-    def read(self, convert: Callable[[Span], T | None], advance: Callable[[int], None]) -> Iterator[list[T]]:
-        """Yield batches of what `convert` makes of the spans, in the order of the files.
+    def read(self, converter: Converter[T], advance: Callable[[int], None]) -> Iterator[bytes]:
+        """Yield each batch of spans as the converter packs it, in the order of the files.
 
-        `convert` may run in another process, so it must be picklable. It returns None to leave a span out, and raises
-        `ValueError` to mark the line as damaged. `advance` is told of the bytes read since it was last called.
+        `advance` is called with the number of bytes read since its last call.
         """
         parts = (part for path in self.files for part in split(path))
         workers = min(os.cpu_count() or 1, _MAX_WORKERS) if self.size >= PARALLEL_BYTES else 1
         results = (
-            _read_in_parallel(parts, convert, workers)
+            _read_in_parallel(parts, converter, workers)
             if workers > 1
-            else ((part, read_part(part, convert)) for part in parts)
+            else ((part, read_part(part, converter)) for part in parts)
         )
         lines_before = 0
         for part, batches in results:
@@ -76,7 +74,7 @@ class TraceFiles:
                 lines_before += batch.lines
                 self.spans += batch.spans
                 advance(batch.size)
-                yield batch.items
+                yield batch.packed
 
     def _search(self, folder: Path) -> Iterator[Path]:
         def unreadable(error: OSError) -> None:
@@ -100,29 +98,29 @@ class TraceFiles:
 
 
 def _read_in_parallel(
-    parts: Iterable[Part], convert: Callable[[Span], T | None], workers: int
-) -> Iterator[tuple[Part, Iterable[Batch[T]]]]:
+    parts: Iterable[Part], converter: Converter[T], workers: int
+) -> Iterator[tuple[Part, Iterable[Batch]]]:
     """Yield each part with its batches, in order, while worker processes read a few parts ahead."""
-    ahead: deque[tuple[Part, Future[list[Batch[T]]] | None]] = deque()
+    ahead: deque[tuple[Part, Future[list[Batch]] | None]] = deque()
 
-    def take() -> tuple[Part, Iterable[Batch[T]]]:
+    def take() -> tuple[Part, Iterable[Batch]]:
         part, future = ahead.popleft()
-        return part, future.result() if future else read_part(part, convert)
+        return part, future.result() if future else read_part(part, converter)
 
     # Forking is not safe here, since the progress bar has a thread.
     with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker) as pool:
         for part in parts:
             # A worker returns a whole part at once, so one of unknown size (a pipe) or a huge one is streamed here.
             fits = 0 < part.size <= 2 * PART_BYTES
-            ahead.append((part, pool.submit(_read_whole, part, convert) if fits else None))
+            ahead.append((part, pool.submit(_read_whole, part, converter) if fits else None))
             if len(ahead) > 2 * workers:
                 yield take()
         while ahead:
             yield take()
 
 
-def _read_whole(part: Part, convert: Callable[[Span], T | None]) -> list[Batch[T]]:
-    return list(read_part(part, convert))
+def _read_whole(part: Part, converter: Converter[T]) -> list[Batch]:
+    return list(read_part(part, converter))
 
 
 def _start_worker() -> None:

@@ -1,0 +1,80 @@
+"""Moves entries from the processes that read the trace files into the tally's temporary files."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import sqlite3
+import tempfile
+
+import msgspec
+from msgspec.structs import astuple
+
+from otel_budget._report.entries import Call, CallLike, Entry, Event
+
+_TABLES: dict[str, type[Entry]] = {"calls": Call, "events": Event}
+
+
+def pack(entries: list[Entry]) -> bytes:
+    """Encode entries by table and by column.
+
+    Most fields are 0 or "" in every entry of a batch. Leaving those columns out makes storing it much faster.
+    """
+    tables = {}
+    for table, kind in _TABLES.items():
+        if rows := [astuple(entry) for entry in entries if type(entry) is kind]:
+            columns = zip(kind.__struct_fields__, zip(*rows, strict=True), strict=True)
+            tables[table] = {field: values for field, values in columns if any(values)}
+    prompts = b"".join(tables.get("calls", {}).pop("prompt", ()))
+    return msgspec.msgpack.encode((tables, prompts))
+
+
+class Storage:
+    """A SQLite database whose tables `calls` and `events` have the fields of `Call` and `Event`.
+
+    The calls' prompt hashes are kept in a file beside it: they are large and seldom read, and would slow every query.
+    The system removes both files, even if the process is killed.
+    """
+
+    def __init__(self) -> None:
+        self._prompts = tempfile.TemporaryFile()  # noqa: SIM115
+        self.db = sqlite3.connect("")
+        self.db.executescript("""
+            PRAGMA page_size = 16384; PRAGMA cache_size = -4000; PRAGMA threads = 2;
+            PRAGMA journal_mode = OFF; PRAGMA temp_store = FILE;
+        """)
+        for table, kind in _TABLES.items():
+            empty = {field.name: "''" if field.type is str else "0" for field in msgspec.structs.fields(kind)}
+            self.db.execute(f"CREATE TABLE {table} ({', '.join(f'{name} DEFAULT {empty[name]}' for name in empty)})")
+
+    def add(self, packed: bytes) -> None:
+        """Store a batch that `pack` encoded."""
+        tables, prompts = msgspec.msgpack.decode(packed)
+        if prompts:
+            lengths, end = tables["calls"]["prompt_length"], self._prompts.seek(0, os.SEEK_END)
+            tables["calls"]["prompt_at"] = itertools.accumulate(lengths[:-1], initial=end)
+            self._prompts.write(prompts)
+        for table, columns in tables.items():
+            insert = f"INSERT INTO {table} ({', '.join(columns)}) VALUES ({', '.join('?' * len(columns))})"
+            self.db.executemany(insert, zip(*columns.values(), strict=True))
+
+    def prompt_json(self, call: CallLike) -> bytes:
+        """Return a stored call's `otel_budget.prompt` attribute."""
+        self._prompts.seek(call.prompt_at)
+        return self._prompts.read(call.prompt_length)
+
+    def remove_duplicates(self) -> int:
+        """Keep one row for each span, and return how many were removed."""
+        # One sort at the end is far cheaper than keeping a unique index. The start is part of a span's identity
+        # because programs that seed `random` repeat each other's ids.
+        delete = """
+            DELETE FROM {0} WHERE rowid IN (
+                SELECT id FROM (
+                    SELECT rowid AS id, row_number() OVER (PARTITION BY start, span, run ORDER BY rowid) AS copy
+                    FROM {0} WHERE start IN (SELECT start FROM {0} GROUP BY start HAVING count(*) > 1)
+                ) WHERE copy > 1)"""
+        return sum(self.db.execute(delete.format(table)).rowcount for table in _TABLES)
+
+    def close(self) -> None:
+        self.db.close()
+        self._prompts.close()
