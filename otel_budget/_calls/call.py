@@ -76,7 +76,7 @@ class Call:
         """
         admission, is_first = self.admission, self.phase == "new"
         if not is_first:
-            self.span.retry_cost += self._settle_discarded()
+            self.span.count_retry(self._settle_discarded())
             self.phase = "failed"
         turns = self.turns if is_first else 0
         try:
@@ -230,12 +230,14 @@ class Call:
         if sizing.is_batch:  # it may be running, under an id that we never learnt
             return [accounting.worst_case("", admission.hold)] if admission.hold.cost else [], None
         if reply.final:
-            seen = 0
-        elif admission.reserves and sizing.endpoint.keeps_generating and not (reply.finish_reasons or reply.error):
-            seen = admission.hold.output * sizing.request.choices
+            charges = bill.charges_for(admission, admission.hold, reply, 0, seconds)
         else:
-            seen = answer.estimate_output() if answer.estimate_output else output_seen(reply)
-        charges = bill.charges_for(admission, admission.hold, reply, seen, seconds)
+            output = seen = answer.estimate_output() if answer.estimate_output else output_seen(reply)
+            if admission.reserves and sizing.endpoint.keeps_generating and not (reply.finish_reasons or reply.error):
+                output = admission.hold.output * sizing.request.choices
+            charges = bill.charges_for(admission, admission.hold, reply, output, seconds)
+            if not reply.finish_reasons:
+                self.span.record_estimate(sizing, reply, charges[0], seen)
         self.charged_call = charged_calls.note_hooked(self.parent, self.span.span, reply.id, charges, self.scope)
         if not (reply.final or reply.cut) or not sizing.api.turns:
             return charges, None

@@ -23,11 +23,12 @@ from otel_budget._calls.state import state
 from otel_budget._errors import ErrorAgent
 from otel_budget._formats import content
 from otel_budget._formats.api import Reply
+from otel_budget._formats.density import TYPICAL_SHARE
 from otel_budget._telemetry import names
 from otel_budget._telemetry.attributes import usage_attributes
 from otel_budget._telemetry.call_metrics import record_calls
 from otel_budget._telemetry.sdk_versions import add_if_room
-from otel_budget._usage import LineItem
+from otel_budget._usage import LineItem, Tokens
 from otel_budget._util.faults import guard, report_fault
 from otel_budget._util.money import to_usd
 
@@ -46,7 +47,9 @@ class CallSpan(Struct):
     span: Span = INVALID_SPAN
     context: otel_context.Context | None = None  # in which the span is current
     captured: dict[str, Any] | None = None  # the prompt, if the user asked for content
-    retry_cost: int = 0  # of the attempts that may have been billed but brought no reply
+    _retries: int = 0  # the attempts that may have been billed but brought no reply
+    _retry_cost: int = 0
+    _estimated_output: int = 0
     _resends: int = 0
     _began: float = 0.0
     _describe_prompt: Callable[[Sizing, Reply, Sequence[LineItem]], str] | None = None  # by its sizes and hashes
@@ -97,12 +100,37 @@ class CallSpan(Struct):
         except Exception as fault:
             report_fault("starting a span", fault)
 
+    def count_retry(self, cost: int) -> None:
+        """Record that a request is sent again. `cost` is that of the attempt before, which is 0 if it was free."""
+        self._retries += cost > 0
+        self._retry_cost += cost
+
+    def record_estimate(self, sizing: Sizing, reply: Reply, charge: LineItem, seen_tokens: int) -> None:
+        """Record what is known of an attempt that did not finish.
+
+        Its charge is high on purpose, to keep limits safe. The report works out the likely bill from these figures.
+        """
+        with guard("recording an estimate"):
+            if not charge.estimated or (rates := sizing.rates()) is None:
+                return
+            tokens, tier = charge.tokens, rates.tier(charge.tokens.input)
+            likely = tokens.input if reply.tokens else max(round(tokens.input * TYPICAL_SHARE), tokens.cache_read)
+            prompt = Tokens(likely, 0, tokens.cache_read, tokens.cache_write, tokens.cache_write_1h)
+            self._estimated_output += tokens.output
+            attributes = {
+                names.ESTIMATE_OUTPUT_TOKENS: self._estimated_output,
+                names.ESTIMATE_INPUT_COST: to_usd(tier.cost(prompt)),
+                names.ESTIMATE_SEEN_TOKENS: round(seen_tokens * TYPICAL_SHARE),
+                names.ESTIMATE_TOKEN_COST: tier.output / 1e12,
+            }
+            self.span.set_attributes(attributes)
+
     def count_resend(self, cost: int, call_cost: int) -> None:
         """Record that an answer was cut and is asked for again. `call_cost` is that of all the attempts so far."""
         self._resends += 1
         count_resend(self._scope, cost)
         with guard("recording a resend"):
-            wasted = to_usd(call_cost - self.retry_cost)
+            wasted = to_usd(call_cost - self._retry_cost)
             self.span.set_attributes({names.RESENDS: self._resends, names.RESEND_COST: wasted})
 
     def end(
@@ -123,7 +151,7 @@ class CallSpan(Struct):
                 error_type = type(error).__qualname__ if error is not None else reply.error
                 seconds = perf_counter() - self._began
                 first_output = None if answer.first_output_at is None else answer.first_output_at - self._began
-                if admission.waited or admission.lowered_by or admission.turn or self._resends or self.retry_cost:
+                if admission.waited or admission.lowered_by or admission.turn or self._resends or self._retry_cost:
                     self._record_limits_and_retries(admission)
                 if span.is_recording() or self.captured is not None:
                     attributes = ending_attributes(reply, charges, tools, error_type, answer.stop)
@@ -166,8 +194,8 @@ class CallSpan(Struct):
         request = admission.sizing.request
         if maximum := admission.maximum or (request.lowerable and request.max_output):
             attributes[_MAX_TOKENS] = maximum
-        if self.retry_cost:
-            attributes[names.RETRY_COST] = to_usd(self.retry_cost)
+        if self._retry_cost:
+            attributes[names.RETRIES], attributes[names.RETRY_COST] = self._retries, to_usd(self._retry_cost)
         self.span.set_attributes(attributes)
 
 

@@ -37,6 +37,7 @@ _FAMILIES = {
     r"embed": _Family("other"),
     r"": _Family("other", template=100),
 }
+TYPICAL_SHARE = 0.7  # the true count over our estimate, as a median across languages and formats
 _SLICE, _SLICES = 256, 256
 
 
