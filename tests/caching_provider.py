@@ -4,6 +4,7 @@ A token is up to five letters, up to three digits or one other character, so cou
 """
 
 import json
+import random
 import re
 import time
 
@@ -13,6 +14,14 @@ TOKEN = re.compile(r" ?[A-Za-z]{1,5}|\d{1,3}|\S")
 # USD per million tokens: input, output, cache read, cache write, and cache write for an hour.
 PRICES = {"gpt-4.1": (2, 8, 0.5, 0, 0), "claude-sonnet-4-5": (3, 15, 0.3, 3.75, 6)}
 LEAST_CACHED, OPENAI_STEP, ANTHROPIC_LOOKBACK = 1024, 128, 20
+SENTENCE = "refund order the a customer shipping warehouse is not when policy 30 days, unless international of"
+
+
+def prose(seed, words):
+    return " ".join(random.Random(seed).choices(SENTENCE.split(), k=words))
+
+
+HANDBOOK = prose("handbook", 3000)
 
 
 def blocks_of(request):

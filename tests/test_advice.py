@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import random
 import ssl
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -13,20 +12,12 @@ import opentelemetry.sdk.trace
 import pytest
 
 import otel_budget
-from tests.caching_provider import CachingProvider
+from tests.caching_provider import HANDBOOK, CachingProvider, prose
 from tests.provider import Canned
 from tests.reports import Page, Process, data, report
 
 CLAUDE, GPT = "claude-sonnet-4-5", "gpt-4.1"
-SENTENCE = "refund order the a customer shipping warehouse is not when policy 30 days, unless international of"
 SCHEMA = {"type": "object", "properties": {"query": {"type": "string"}}}
-
-
-def prose(seed, words):
-    return " ".join(random.Random(seed).choices(SENTENCE.split(), k=words))
-
-
-HANDBOOK = prose("handbook", 3000)
 TOOLS = [(f"tool_{number}", prose(number, 120)) for number in range(6)]
 
 
@@ -322,27 +313,24 @@ def test_a_healthy_workload_gets_no_advice(play, workload, api):
     assert data(folder)["advice"] == [] and "Advice" not in report(folder).stdout
 
 
-def test_a_timeout_that_the_sdk_retries_is_charged_to_retries(app, provider, tmp_path):
+def test_a_real_timeout_that_the_sdk_retries_wastes_one_attempt(app, provider, tmp_path):
     otel_budget.instrument(trace_dir=tmp_path)
-    answer, delays = provider.answer, iter([1, 0])
-    provider.answer = lambda *request: Canned(answer(*request).body, delay=next(delays))
-    provider.output_tokens = 20
-    app.chat(client=app.openai.with_options(timeout=0.4, max_retries=1), max_tokens=20)
-    found = data(tmp_path)
-    [advice], answered = found["advice"], provider.bill.usd / 2
-    assert (advice["kind"], advice["saving_usd"]) == ("retries", pytest.approx(found["totals"]["cost_usd"] - answered))
+    timeout = provider.time_out_once(openai.Timeout(60))
+    app.chat(client=app.openai.with_options(timeout=timeout, max_retries=1))
+    [advice] = data(tmp_path)["advice"]
+    assert (advice["kind"], advice["saving_usd"]) == ("retries", pytest.approx(provider.bill.usd / 2))
 
 
-def test_a_dropped_stream_is_what_it_was_charged(app, provider, tmp_path):
+def test_a_real_stream_that_is_dropped_wastes_what_the_host_bills(app, provider, tmp_path):
     otel_budget.instrument(trace_dir=tmp_path)
     list(app.chat(stream=True))
     answer = provider.answer
     provider.answer = lambda *request: Canned([next(answer(*request).body), 5])
-    with otel_budget.budget("writer") as run, app.chat(stream=True) as stream:
+    with otel_budget.budget("writer"), app.chat(stream=True) as stream:
         next(stream)
     [advice] = data(tmp_path)["advice"]
     assert (advice["kind"], advice["run"]) == ("dropped_streams", "writer")
-    assert advice["saving_usd"] == pytest.approx(run.usage.total_cost_usd)
+    assert advice["saving_usd"] == pytest.approx(provider.bill.usd / 2, rel=0.05)
 
 
 def test_the_terminal_and_the_page_give_the_largest_saving_first_and_keep_names_as_text(play, tmp_path):

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from otel_budget._report import waste
 from otel_budget._report.cache_misses import cache_rules, find_cache_misses
-from otel_budget._report.entries import NANO, Call
+from otel_budget._report.entries import NANO
 from otel_budget._report.findings import LEAST_SHARE, Cause, Finding, Findings
 from otel_budget._report.tally import Row, Tally
+from otel_budget._report.unfinished import find_unfinished
+from otel_budget._report.waste import find_in_runs
 from otel_budget._util.text import counted
 
-_DISCARDED = "resend_cost OR retry_cost OR unfinished"
 
+class _Template(NamedTuple):
+    """The text of the advice for one reason."""
 
-class _Wording(NamedTuple):
     kind: str
     evidence: str
     change: str
@@ -23,110 +24,124 @@ class _Wording(NamedTuple):
 
 _MISSED = "{calls} to {subject} missed the cache for about {tokens} tokens each"
 _UNCACHED = "{calls} to {subject} sent about {tokens} tokens each that an earlier call had sent"
-_WORDINGS = {
-    "no_breakpoint": _Wording(
+_DROPPED = "{calls} to {subject} had a stream that was dropped before its end."
+_KEEP_STREAMS = (
+    "Find what closes them, such as a timeout or a client that has left. Start no stream that nobody will read."
+)
+_TEMPLATES = {
+    "no_breakpoint": _Template(
         "cache_not_used",
         _UNCACHED + ", with no cache breakpoint after them.",
         "Put cache_control (cachePoint in Converse) on the last block that the calls share, or in a conversation on"
         " the last message.",
     ),
-    "no_long_breakpoint": _Wording(
+    "no_long_breakpoint": _Template(
         "cache_not_used",
         _UNCACHED + " about {minutes} before, with no cache breakpoint after them.",
         'Put cache_control with "ttl": "1h" on the last block that the calls share.',
     ),
-    "never_cached": _Wording(
+    "never_cached": _Template(
         "cache_not_used",
         _UNCACHED + ", and no call to this model read from a cache.",
         "Check that the host, and any gateway before it, supports prompt caching for this model and has it turned on.",
     ),
-    "tools_changed": _Wording(
+    "tools_changed": _Template(
         "cache_prefix_changed",
         _MISSED + ", because the tools changed.",
         "Send the same tools in the same order on every call, and narrow the choice with tool_choice.",
     ),
-    "system_changed": _Wording(
+    "system_changed": _Template(
         "cache_prefix_changed",
         _MISSED + ", because the system prompt changed.",
         "Move what varies, such as the time or a user's name, to the last message, after what is cached.",
     ),
-    "message_changed": _Wording(
+    "message_changed": _Template(
         "cache_prefix_changed",
         _MISSED + ", because an early message changed (message {detail}).",
         "Put what varies after what stays the same. If you shorten the history, do it seldom and in large steps.",
     ),
-    "expired": _Wording(
+    "expired": _Template(
         "cache_expired",
         _MISSED + ", because it had expired. The prefix was the same, but last used about {minutes} before.",
         'Ask for a longer life ("ttl": "1h" in cache_control, or prompt_cache_retention="24h" at OpenAI), or send'
         " the calls less than 5 minutes apart.",
     ),
-    "unknown": _Wording(
+    "unknown": _Template(
         "cache_missed",
         _MISSED + ". The cause is unknown: no change was seen, and the prefix had been used recently.",
         "Check that the calls use one account and region, and the same settings for reasoning, output format and"
         " tool_choice. At OpenAI, give them the same prompt_cache_key.",
     ),
-    "old_results": _Wording(
+    "old_results": _Template(
         "old_tool_results",
         "Old tool results were most of the cost: {calls} each sent about {tokens} tokens of results from {subject}"
         " that the model had already answered.",
         "Replace a result of {subject} with a short note once the model has answered it, or make the tool return less."
         " If you use cache breakpoints, put one on the latest note, or each replacement loses the cache.",
     ),
-    "repeated": _Wording(
+    "repeated": _Template(
         "repeated_tool_calls",
         "The model repeated a call to {subject}, with the same arguments and the same result, {times}.",
         "Set max_repeats, and make the result of {subject} say what to do next.",
     ),
-    "retried": _Wording(
+    "retried": _Template(
         "retries",
-        "{calls} to {subject} had an attempt that was sent but got no reply. Its cost is an estimate.",
+        "{calls} to {subject} had to be sent again after getting no reply. Providers bill each attempt.",
         "Raise the client's timeout, or stream long answers.",
         1,
     ),
-    "cut": _Wording(
+    "cut": _Template(
         "cut_answers",
         "{calls} to {subject} stopped at the maximum output, and the same prompt was then sent again.",
         "Ask for the higher maximum output from the start.",
         1,
     ),
-    "resent": _Wording(
+    "resent": _Template(
         "cut_answers",
         "{calls} to {subject} had to be sent again, because a limit had lowered the maximum output.",
         "Raise the limit, or run fewer calls at once under it.",
         1,
     ),
-    "dropped": _Wording(
+    "dropped": _Template(
         "dropped_streams",
-        "{calls} to {subject} had a stream that was dropped before its end. The cost is an estimate.",
-        "Find what closes them, such as a timeout or a client that has left. Start no stream that nobody will read.",
+        _DROPPED + " The saving is for the input, and the output up to then.",
+        _KEEP_STREAMS,
+        1,
+    ),
+    "dropped_but_finished": _Template(
+        "dropped_streams",
+        _DROPPED + " This host is not known to stop when its client leaves, so the saving assumes that it billed an"
+        " answer of the usual length.",
+        _KEEP_STREAMS,
         1,
     ),
 }
 
 
-def advice(tally: Tally) -> list[Row]:
+def find_advice(tally: Tally) -> list[Row]:
     """Return the changes that are worth making, largest saving first. Names in the text are as the spans have them."""
-    if not any(tally.execute(f"SELECT 1 FROM calls WHERE hashes != '' OR {_DISCARDED} LIMIT 1")):
+    if not any(tally.execute("SELECT 1 FROM calls WHERE hashes != '' OR estimate != '' OR resend_cost LIMIT 1")):
         return []
-    tally.execute("CREATE TABLE run_name_costs (run_name PRIMARY KEY, cost) WITHOUT ROWID")
-    tally.execute("INSERT INTO run_name_costs SELECT run_name, total(cost) FROM calls GROUP BY run_name")
+    tally.execute("CREATE TABLE run_name_costs (run_name PRIMARY KEY, cost, finished_cost) WITHOUT ROWID")
+    tally.execute("""
+        INSERT INTO run_name_costs
+        SELECT run_name, total(cost), total(iif(unfinished, 0, cost - retry_cost)) FROM calls GROUP BY run_name""")
     findings, rows = Findings(), []
-    for _, calls in tally.in_order(Call, "run", _DISCARDED):
-        for call in calls:
-            waste.find_discarded(call, findings)
-    waste.find_in_runs(tally, findings)
+    find_unfinished(tally, findings)
+    find_in_runs(tally, findings)
     find_cache_misses(tally, findings)
     for cause, finding in findings.items():
-        [(cost,)] = tally.execute("SELECT cost FROM run_name_costs WHERE run_name = ?", cause.run_name)
-        if finding.calls >= _WORDINGS[cause.reason].fewest_calls and finding.saving > LEAST_SHARE * cost:
+        template, query = _TEMPLATES[cause.reason], "SELECT cost, finished_cost FROM run_name_costs WHERE run_name = ?"
+        [(cost, finished_cost)] = tally.execute(query, cause.run_name)
+        if template.kind in ("retries", "dropped_streams"):
+            cost = finished_cost + finding.saving  # the charges for unfinished attempts are not what was billed
+        if finding.calls >= template.fewest_calls and finding.saving > LEAST_SHARE * cost:
             rows.append(_row(cause, finding, cost))
     return sorted(rows, key=lambda row: (-row["saving_usd"], row["message"]))
 
 
 def _row(cause: Cause, finding: Finding, cost: int) -> Row:
-    wording = _WORDINGS[cause.reason]
+    template = _TEMPLATES[cause.reason]
     facts = {
         "subject": cause.subject,
         "calls": counted(finding.calls, "call"),
@@ -135,11 +150,11 @@ def _row(cause: Cause, finding: Finding, cost: int) -> Row:
         "detail": finding.detail,
         "minutes": counted(round(finding.detail / 60), "minute"),
     }
-    evidence, change = wording.evidence.format(**facts), wording.change.format(**facts)
-    if wording.kind == "cache_prefix_changed" and cache_rules(cause.subject)[0]:
+    evidence, change = template.evidence.format(**facts), template.change.format(**facts)
+    if template.kind == "cache_prefix_changed" and cache_rules(cause.subject)[0]:
         change += " The last block that stays the same needs cache_control."
     return {
-        "kind": wording.kind,
+        "kind": template.kind,
         "saving_usd": round(min(finding.saving, cost)) / NANO,
         "run": cause.run_name or None,
         "message": f"{evidence} {change}",

@@ -60,8 +60,11 @@ class Call(Entry):
     lowered: int = 0
     resends: int = 0
     resend_cost: int = 0
+    retries: int = 0
     retry_cost: int = 0
     unfinished: int = 0  # DROPPED or LOST
+    estimate: str = ""  # the JSON of its `Estimate`, if an attempt did not finish
+    streamed: int = 0
     agent: str = ""
     # The rest come from the call's prompt hashes. See `prompts.summarize_prompt`.
     prompt: bytes = b""  # the JSON of its `PromptHashes`, until `Storage` moves that to a file
@@ -76,6 +79,17 @@ class Call(Entry):
     old_results_cost: float = 0
     tokens_per_byte: float = 0
     repeats_or_cut: int = 0
+
+
+class Estimate(msgspec.Struct, gc=False):
+    """What is known of a call's latest attempt that did not finish. Money is in nanodollars."""
+
+    charged_tokens: float  # of output, for all such attempts
+    input_cost: int
+    seen_tokens: float  # of output
+    token_cost: float  # of one output token
+    most_tokens: float  # that the request allowed, or 0 if it set no maximum
+    host: str
 
 
 class CallLike(Protocol):

@@ -11,7 +11,7 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 from msgspec import field
 
-from otel_budget._report.entries import DROPPED, LOST, NANO, Call, Entry, Event, Kind
+from otel_budget._report.entries import DROPPED, LOST, NANO, Call, Entry, Estimate, Event, Kind
 from otel_budget._report.prompts import summarize_prompt
 from otel_budget._telemetry import names
 from otel_budget._telemetry.trace_files.decoding import Attributes, Span, resource_attributes
@@ -50,10 +50,22 @@ class _Incidents(msgspec.Struct, gc=False):
     wait: _Amount = field(name=names.WAIT, default=0.0)
     resends: _Count = field(name=names.RESENDS, default=0.0)
     resend_cost: _Amount = field(name=names.RESEND_COST, default=0.0)
+    retries: _Count = field(name=names.RETRIES, default=0.0)
     retry_cost: _Amount = field(name=names.RETRY_COST, default=0.0)
 
 
 _INCIDENTS = frozenset(field.encode_name for field in msgspec.structs.fields(_Incidents))
+
+
+class _Estimate(msgspec.Struct, gc=False):
+    """The numbers on the span of a call with an attempt that did not finish."""
+
+    charged_tokens: _Count = field(name=names.ESTIMATE_OUTPUT_TOKENS, default=0.0)
+    input_cost: _Amount = field(name=names.ESTIMATE_INPUT_COST, default=0.0)
+    seen_tokens: _Count = field(name=names.ESTIMATE_SEEN_TOKENS, default=0.0)
+    token_cost: _Amount = field(name=names.ESTIMATE_TOKEN_COST, default=0.0)
+    max_tokens: _Count = field(name="gen_ai.request.max_tokens", default=0.0)
+    choices: _Count = field(name="gen_ai.request.choice.count", default=1.0)
 
 
 class _RunTotals(msgspec.Struct, gc=False):
@@ -118,6 +130,8 @@ class Selection:
             if not (source and names.COST in attributes):
                 call.cost = 0  # without a source it is another library's figure, which no budget was charged
                 call.unpriced |= int(bool(source or call.input_tokens or call.output_tokens))
+        if "gen_ai.request.stream" in attributes:
+            call.streamed = int(attributes["gen_ai.request.stream"] in _TRUE)
         if names.AGENT_NAME in attributes:
             call.agent = _text(attributes[names.AGENT_NAME])
         if names.PROMPT in attributes:
@@ -151,11 +165,18 @@ def _add_incidents(call: Call, attributes: Attributes) -> None:
     found = _numbers(attributes, _Incidents)
     call.estimated = int(found.estimated in _TRUE or attributes.get(names.COST_SOURCE) == "estimate")
     call.unpriced, call.lowered = int(found.unpriced in _TRUE), int(found.lowered in _TRUE)
-    call.wait, call.resends = round(found.wait * NANO), round(found.resends)
+    call.wait, call.resends, call.retries = round(found.wait * NANO), round(found.resends), round(found.retries)
     call.resend_cost, call.retry_cost = round(found.resend_cost * NANO), round(found.retry_cost * NANO)
     if found.estimated in _TRUE and names.STOPPED_BY not in attributes:  # the usage never came
         reasons = _texts(attributes.get(names.FINISH_REASONS))
         call.unfinished = DROPPED if reasons == ["error"] else LOST * (names.ERROR_TYPE in attributes)
+    if names.ESTIMATE_INPUT_COST in attributes:
+        known, host = _numbers(attributes, _Estimate), _text(attributes.get("server.address"))
+        input_cost, most_tokens = round(known.input_cost * NANO), known.max_tokens * known.choices
+        estimate = Estimate(
+            known.charged_tokens, input_cost, known.seen_tokens, known.token_cost * NANO, most_tokens, host
+        )
+        call.estimate = msgspec.json.encode(estimate).decode()
 
 
 def _kind(span: Span) -> int | None:

@@ -47,7 +47,7 @@ class Summary:
 
     @cached_property
     def advice(self) -> list[Row]:
-        return advice.advice(self.tally)
+        return advice.find_advice(self.tally)
 
     @cached_property
     def unpriced(self) -> list[Row]:

@@ -1,11 +1,11 @@
-"""Finds what a run paid for and did not need: old tool results, repeated tool calls and discarded answers."""
+"""Finds what a run paid for and did not need: old tool results, repeated tool calls and cut answers."""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable
 
-from otel_budget._report.entries import DROPPED, Call, Kind
+from otel_budget._report.entries import Call, Kind
 from otel_budget._report.findings import Cause, Finding, Findings
 from otel_budget._report.tally import Tally
 from otel_budget._util.recent import Recent
@@ -14,19 +14,11 @@ _FEWEST_TURNS_WITH_OLD_RESULTS = 3
 _REMEMBERED = 1_000
 
 
-def find_discarded(call: Call, findings: Findings) -> None:
-    """Count the attempts and answers that were paid for and thrown away. This needs no hashes."""
-    if call.resend_cost:
-        findings.add("resent", call.name, call, call.resend_cost)
-    if call.retry_cost:
-        findings.add("retried", call.name, call, call.retry_cost)
-    last_attempt = call.cost - call.resend_cost - call.retry_cost
-    if call.unfinished and last_attempt > 0:
-        findings.add("dropped" if call.unfinished == DROPPED else "retried", call.name, call, last_attempt)
-
-
 def find_in_runs(tally: Tally, findings: Findings) -> None:
     """Count the old tool results, repeated tool calls and cut answers. Only the runs that have some are read."""
+    for _, calls in tally.in_order(Call, "run", "resend_cost"):
+        for call in calls:
+            findings.add("resent", call.name, call, call.resend_cost)
     repeating = "run IN (SELECT run FROM runs WHERE calls > 1 AND repeats_or_cut)"
     for _, calls in tally.in_order(Call, "run", repeating):
         _find_repeats(calls, tally, findings)
