@@ -120,7 +120,7 @@ _TEMPLATES = {
 
 def find_advice(tally: Tally) -> list[Row]:
     """Return the changes that are worth making, largest saving first. Names in the text are as the spans have them."""
-    if not any(tally.execute("SELECT 1 FROM calls WHERE hashes != '' OR estimate != '' OR resend_cost LIMIT 1")):
+    if not any(map(tally.any_call_has, ("hashes", "estimate", "resend_cost"))):
         return []
     tally.execute("CREATE TABLE run_name_costs (run_name PRIMARY KEY, cost, finished_cost) WITHOUT ROWID")
     tally.execute("""

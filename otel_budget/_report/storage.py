@@ -38,6 +38,7 @@ class Storage:
 
     def __init__(self) -> None:
         self._prompts = tempfile.TemporaryFile()  # noqa: SIM115
+        self.filled: set[tuple[str, str]] = set()  # the table and name of each column in which some row has a value
         self.db = sqlite3.connect("")
         self.db.executescript("""
             PRAGMA page_size = 16384; PRAGMA cache_size = -4000; PRAGMA threads = 2;
@@ -55,6 +56,7 @@ class Storage:
             tables["calls"]["prompt_at"] = itertools.accumulate(lengths[:-1], initial=end)
             self._prompts.write(prompts)
         for table, columns in tables.items():
+            self.filled.update((table, column) for column in columns)
             insert = f"INSERT INTO {table} ({', '.join(columns)}) VALUES ({', '.join('?' * len(columns))})"
             self.db.executemany(insert, zip(*columns.values(), strict=True))
 

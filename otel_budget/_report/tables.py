@@ -39,7 +39,7 @@ class Table:
 
 def tables(summary: Summary, groupings: Iterable[str]) -> list[Table]:
     """Return the tables that have rows, in the order in which they are shown."""
-    by_agent = [names.AGENT_NAME] if summary.tally.has_agents() else []
+    by_agent = [names.AGENT_NAME] if summary.tally.any_call_has("agent") else []
     found = [_groups(summary, by) for by in dict.fromkeys([*groupings, *by_agent])]
     if summary.one_run:
         found.insert(0, _steps(summary))

@@ -154,9 +154,9 @@ class Tally:
             self._db.execute(f"CREATE TABLE {table} AS SELECT {key} AS key, {sums} FROM calls GROUP BY key")
         return self._group_tables[by]
 
-    def has_agents(self) -> bool:
-        """Return whether any call was made inside another library's agent."""
-        return any(self.rows("SELECT 1 FROM calls WHERE agent != '' LIMIT 1"))
+    def any_call_has(self, field: str) -> bool:
+        """Return whether that field of `Call` is set in any call, without reading the calls."""
+        return ("calls", field) in self._storage.filled
 
     def unpriced_models(self, limit: int) -> list[Row]:
         """Return the models with no price that were called most."""

@@ -39,7 +39,7 @@ class _Similar(NamedTuple):
 
 def find_unfinished(tally: Tally, findings: Findings) -> None:
     """Count the dropped streams, and the attempts that were repeated because they got no reply."""
-    if not any(tally.execute("SELECT 1 FROM calls WHERE estimate != '' LIMIT 1")):
+    if not tally.any_call_has("estimate"):
         return
     tally.execute(f"CREATE INDEX finished ON calls (name, streamed, run_name, agent, start) WHERE {_FINISHED}")
     for _, calls in tally.in_order(Call, "run", f"unfinished = {DROPPED} AND estimate != ''"):

@@ -16,13 +16,15 @@ _REMEMBERED = 1_000
 
 def find_in_runs(tally: Tally, findings: Findings) -> None:
     """Count the old tool results, repeated tool calls and cut answers. Only the runs that have some are read."""
-    for _, calls in tally.in_order(Call, "run", "resend_cost"):
-        for call in calls:
-            findings.add("resent", call.name, call, call.resend_cost)
-    repeating = "run IN (SELECT run FROM runs WHERE calls > 1 AND repeats_or_cut)"
-    for _, calls in tally.in_order(Call, "run", repeating):
-        _find_repeats(calls, tally, findings)
-    _find_old_results(tally, findings)
+    if tally.any_call_has("resend_cost"):
+        for _, calls in tally.in_order(Call, "run", "resend_cost"):
+            for call in calls:
+                findings.add("resent", call.name, call, call.resend_cost)
+    if tally.any_call_has("repeats_or_cut"):
+        for _, calls in tally.in_order(Call, "run", "run IN (SELECT run FROM runs WHERE calls > 1 AND repeats_or_cut)"):
+            _find_repeats(calls, tally, findings)
+    if tally.any_call_has("old_results_cost"):
+        _find_old_results(tally, findings)
 
 
 def _find_repeats(calls: Iterable[Call], tally: Tally, findings: Findings) -> None:
