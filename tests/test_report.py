@@ -407,6 +407,32 @@ def test_reading_in_parts_changes_no_figure_and_no_line_number(folder, file, mon
     assert whole["totals"]["cost_usd"] == 1.85
 
 
+def test_a_span_is_read_the_same_alone_and_among_spans_with_the_same_keys(folder, monkeypatch):
+    chance, app = random.Random(7), Process(folder)
+    choices = {
+        "gen_ai.operation.name": ["chat", "embeddings", "execute_tool"],
+        "gen_ai.response.model": ["claude", "", 7],
+        "gen_ai.usage.cost": [0.0, 0.25, 1.0, 2.0, -1.0],
+        "gen_ai.usage.input_tokens": [0, 50, 12.5],
+        "otel_budget.cost.source": ["catalog", "estimate", ""],
+        "otel_budget.unpriced": [False, True],
+        "otel_budget.refused": [False, False, False, True],
+        "otel_budget.dry_run": [False, True],
+        "user.id": ["ann", 7, ["a", "b"]],
+    }
+    run = app.run("a")
+    for _ in range(400):
+        attributes = {key: chance.choice(values) for key, values in choices.items()}
+        kind, scope = chance.choice(list(trace.SpanKind)[:3]), chance.choice(["otel_budget", "another"])
+        app.span("step", chance.choice([run, None]), attributes, kind, scope, error=chance.choice([None, "failed"]))
+    views = [[], ["--by", "user.id", "--since", "2026-03-01T00:02"], ["--trace", id_of(run)]]
+    together = [data(folder, *options) for options in views]
+    monkeypatch.setattr(parts, "_BATCH_LINES", 1)
+    assert [data(folder, *options) for options in views] == together
+    assert all(together[0]["totals"][key] for key in ("paid_tool_calls", "recorded_charges", "dry_run_warnings"))
+    assert 0 < together[0]["read"]["damaged_lines"] < 100
+
+
 def test_one_bad_span_leaves_the_others_on_its_line(file):
     file.write_bytes(as_the_collector_writes(file.read_text("utf-8").replace(":0.5}", ':"half"}')))
     assert data(file)["totals"]["cost_usd"] == 1.35

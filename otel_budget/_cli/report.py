@@ -15,9 +15,9 @@ import click
 
 from otel_budget._report import exports, wording
 from otel_budget._report.entries import NANO
-from otel_budget._report.limits import MEASURES, Limit
+from otel_budget._report.limits import MEASURES, WhatIfLimit
 from otel_budget._report.selection import Selection
-from otel_budget._report.summary import Question, ReportError, summarize
+from otel_budget._report.summary import ReportError, ReportOptions, summarize
 from otel_budget._report.tally import GROUPINGS
 from otel_budget._telemetry.trace_files.reader import TraceFiles
 
@@ -49,11 +49,11 @@ def _run_id(_context: click.Context, _parameter: click.Parameter, text: str | No
     return match[1]
 
 
-def _limits(_context: click.Context, _parameter: click.Parameter, texts: tuple[str, ...]) -> list[Limit]:
+def _limits(_context: click.Context, _parameter: click.Parameter, texts: tuple[str, ...]) -> list[WhatIfLimit]:
     return [_limit(text) for text in texts]
 
 
-def _limit(text: str) -> Limit:
+def _limit(text: str) -> WhatIfLimit:
     name, _, number = text.partition("=")
     setting = name.strip().lower().replace("-", "_")
     if setting not in MEASURES:
@@ -62,7 +62,7 @@ def _limit(text: str) -> Limit:
     with contextlib.suppress(ValueError, OverflowError):
         amount = round(float(number.strip().removeprefix("$")) * NANO) if is_cost else int(number)
         if 0 <= amount < 2**63:
-            return Limit(setting, amount)
+            return WhatIfLimit(setting, amount)
     wanted = "an amount of US dollars, such as 0.50" if is_cost else "a whole number, such as 20"
     raise click.BadParameter(f"{setting} must be {wanted}, not {number!r}.")
 
@@ -92,7 +92,7 @@ def report(
     since: int | None,
     until: int | None,
     trace: str | None,
-    what_if: list[Limit],
+    what_if: list[WhatIfLimit],
     top: int,
     as_json: bool,
     as_csv: bool,
@@ -111,7 +111,7 @@ def report(
     if as_json + as_csv + bool(html) > 1:
         raise click.UsageError("Give only one of --json, --csv and --html.")
     if what_if and as_csv:
-        raise click.UsageError("--csv has no place for --what-if. Use --json.")
+        raise click.UsageError("--what-if cannot be used with --csv. Use --json.")
     if since is not None and until is not None and since >= until:
         raise click.UsageError("--since must be earlier than --until.")
     if html:
@@ -128,7 +128,9 @@ def report(
                 with Progress(console=errors, transient=True, disable=not errors.is_terminal) as bar:
                     task = bar.add_task("Reading", total=files.size or None)
                     summary = stack.enter_context(
-                        summarize(files, Question(selection, by, top, what_if), lambda size: bar.advance(task, size))
+                        summarize(
+                            files, ReportOptions(selection, by, top, what_if), lambda size: bar.advance(task, size)
+                        )
                     )
             finally:
                 for line in wording.damage(files):
@@ -149,12 +151,14 @@ def report(
     except (ReportError, OSError, BrokenExecutor) as error:
         raise click.ClickException(str(error)) from None
     except sqlite3.OperationalError as error:
-        raise click.ClickException(f"Cannot add up in a temporary file: {error}. TMPDIR says where it goes.") from None
+        raise click.ClickException(f"Cannot use a temporary file: {error}. Set TMPDIR to another folder.") from None
 
 
 def _check_page_path(path: Path) -> None:
     # In `--html traces/*.jsonl` the shell makes the first trace file the page.
     if path.is_file() and path.stat().st_size and path.suffix.lower() not in (".html", ".htm"):
-        raise click.BadParameter(f"{str(path)!r} exists and is not an .html file, so it is kept.", param_hint="--html")
+        raise click.BadParameter(
+            f"{str(path)!r} exists and is not an .html file, so it was not replaced.", param_hint="--html"
+        )
     if not path.parent.is_dir():
         raise click.BadParameter(f"There is no folder {str(path.parent)!r}.", param_hint="--html")

@@ -1,4 +1,4 @@
-"""Says how to spend less: what was wasted, how we know, and what to change."""
+"""Turns the findings into advice: what was wasted, the evidence, and what to change."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class _Template(NamedTuple):
     kind: str
     evidence: str
     change: str
-    fewest_calls: int = 2  # something that happened once, such as a summary of the history, is not a habit
+    fewest_calls: int = 2  # something that happened once, such as a summary of the history, needs no advice
 
 
 _MISSED = "{calls} to {subject} missed the cache for about {tokens} tokens each"
@@ -63,8 +63,8 @@ _TEMPLATES = {
     "expired": _Template(
         "cache_expired",
         _MISSED + ", because it had expired. The prefix was the same, but last used about {minutes} before.",
-        'Ask for a longer life ("ttl": "1h" in cache_control, or prompt_cache_retention="24h" at OpenAI), or send'
-        " the calls less than 5 minutes apart.",
+        'Ask for a longer cache lifetime ("ttl": "1h" in cache_control, or prompt_cache_retention="24h" at OpenAI),'
+        " or send the calls less than 5 minutes apart.",
     ),
     "unknown": _Template(
         "cache_missed",
@@ -119,8 +119,8 @@ _TEMPLATES = {
 
 
 def find_advice(tally: Tally) -> list[Row]:
-    """Return the changes that are worth making, largest saving first. Names in the text are as the spans have them."""
-    if not any(map(tally.any_call_has, ("hashes", "estimate", "resend_cost"))):
+    """Return the changes that are worth making, largest saving first. Names in the text are not escaped."""
+    if not any(map(tally.any_call_has, ("hashes", "has_estimate", "resend_cost"))):
         return []
     tally.execute("CREATE TABLE run_name_costs (run_name PRIMARY KEY, cost, finished_cost) WITHOUT ROWID")
     tally.execute("""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable
 
 import msgspec
@@ -12,7 +12,7 @@ import msgspec
 from otel_budget._report.entries import NANO, Kind
 from otel_budget._report.findings import LEAST_SHARE, Cause, Findings
 from otel_budget._report.prompt_diff import first_change, same_bytes, unchanged_bytes
-from otel_budget._report.prompts import LEAST_TOKENS, Prompt
+from otel_budget._report.prompts import LEAST_TOKENS, PricedPrompt
 from otel_budget._report.sent_prompts import Prefixes, PreviousCalls, SentCall
 from otel_budget._report.tally import Tally
 from otel_budget._telemetry.prompt_hashes import SYSTEM, TOOLS
@@ -24,7 +24,7 @@ _COMPARABLE = f"""
     hashes != '' AND kind = {Kind.CALL} AND input_tokens >= {LEAST_TOKENS}
     AND NOT (estimated OR resend_cost OR retry_cost)"""
 
-_Prompt = Prompt[SentCall]
+_Prompt = PricedPrompt[SentCall]
 
 
 def find_cache_misses(tally: Tally, findings: Findings) -> None:
@@ -46,7 +46,8 @@ class _CacheReplay:
         self._needs_breakpoints, self._least_prefix = cache_rules(model)
         self._longest_life = _HOUR if self._needs_breakpoints else _DAY
         self._prompt_of = functools.lru_cache(_DECODED_PROMPTS)(tally.prompt_of)
-        self._avoided_premiums: Counter[str] = Counter()  # of the writes that a longer life avoids, by run name
+        # By run name: the premium on the cache writes that a longer lifetime would make unnecessary.
+        self._avoided_premiums: defaultdict[str, float] = defaultdict(float)
 
     def replay(self, calls: Iterable[SentCall]) -> None:
         """Add what these calls wasted to the findings. They must be in the order in which they started."""
@@ -103,7 +104,7 @@ class _CacheReplay:
         elif pause <= self._longest_life:
             if self._count("expired", prompt, before, read, stored, pause):  # these would be read, and not written
                 avoided = min(stored - read, prompt.call.cache_write_tokens)
-                self._avoided_premiums[prompt.call.run_name] += round(avoided * (prompt.long_write - prompt.write))
+                self._avoided_premiums[prompt.call.run_name] += avoided * (prompt.long_write - prompt.write)
             if not stored:
                 self._count("no_long_breakpoint", prompt, before, read, same, pause)
         return same
@@ -132,10 +133,8 @@ class _CacheReplay:
         call, earlier = prompt.call, before.call
         written = max(start, earlier.cache_read_tokens + earlier.cache_write_tokens, earlier.would_be_cached)
         premium = max(end - written, 0) * max(write - prompt.input, 0)
-        earlier.would_be_cached, call.would_be_cached = (
-            max(earlier.would_be_cached, end),
-            max(call.would_be_cached, end),
-        )
+        for sent in earlier, call:
+            sent.would_be_cached = max(sent.would_be_cached, end)
         saving = prompt.cost_between(start, end) - (end - start) * prompt.read - premium
         self._findings.add(reason, self._model, call, saving, end - start, detail)
         return True

@@ -1,4 +1,4 @@
-"""Stacked bar charts for the page, and the chart of cost over time. All text leaves here printable."""
+"""Stacked bar charts for the page, and the chart of cost over time. Control characters are escaped."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from otel_budget._report.summary import Summary
 from otel_budget._util.text import shortened, usd
 
 MAX_BARS = 72
-MAX_SERIES = 5  # that have a name and a colour of their own
+MAX_SERIES = 5  # this many get their own name and colour
 
 _DAY = 86_400
 _PERIODS = {"second": 1, "minute": 60, "10 minutes": 600, "hour": 3600, "day": _DAY, "7 days": 7 * _DAY}
@@ -23,7 +23,7 @@ class Column(NamedTuple):
     label: str
     tip: str
     amounts: Mapping[int, float]
-    mark: str = ""  # "acted" or "stopped", where a limit did
+    mark: str = ""  # "acted" or "stopped", if a limit acted on this bar's calls
 
 
 class Slice(NamedTuple):
@@ -35,7 +35,7 @@ class Slice(NamedTuple):
 
 
 class Bar(NamedTuple):
-    """A bar as it is drawn. Most have no label, and a narrow screen hides the `minor` ones, so that none collide."""
+    """A bar as it is drawn. Few bars have a label, and a narrow screen hides the `minor` labels to avoid overlaps."""
 
     label: str
     minor: bool

@@ -3,12 +3,22 @@
 from __future__ import annotations
 
 import enum
-from typing import Protocol
+from typing import Any, NamedTuple, Protocol
 
 import msgspec
 
 NANO = 10**9  # nanodollars in a dollar, and nanoseconds in a second
 DROPPED, LOST = 1, 2  # a stream that was closed before its end, and a request that got no reply
+
+
+Columns = dict[str, Any]  # for each field, a list with its value in each row
+
+
+class Rows(NamedTuple):
+    """Some rows for the table `calls` or `events`. A field that is left out is 0 or "" in all of them."""
+
+    table: str
+    columns: Columns
 
 
 class Kind(enum.IntEnum):
@@ -21,7 +31,7 @@ class Kind(enum.IntEnum):
     WARNING = 4  # what a dry run would have refused
     RUN = 5
     TOOL = 6
-    REPEAT = 7  # another library's span for usage that is counted elsewhere
+    COUNTED_ELSEWHERE = 7  # another library's span with usage, which would count a call twice
 
 
 class Entry(msgspec.Struct, gc=False):
@@ -63,49 +73,50 @@ class Call(Entry):
     retries: int = 0
     retry_cost: int = 0
     unfinished: int = 0  # DROPPED or LOST
-    estimate: str = ""  # the JSON of its `Estimate`, if an attempt did not finish
     streamed: int = 0
     agent: str = ""
-    # The rest come from the call's prompt hashes. See `prompts.summarize_prompt`.
-    prompt: bytes = b""  # the JSON of its `PromptHashes`, until `Storage` moves that to a file
-    prompt_at: int = 0  # where the JSON is in that file
+    # These come from the call's prompt hashes. See `prompts._PromptSummary`.
+    prompt_at: int = 0  # where `Storage` put their JSON
     prompt_length: int = 0
     hash_key: str = ""
     hashes: str = ""
-    miss_cost: float = 0  # the most that better caching could have saved
-    long_cache_premium: int = 0  # how much more its cache writes would cost with the longer lifetime
-    old_results: str = ""  # JSON: the bytes of each tool's results that the model had already answered
+    miss_cost: float = 0
+    long_cache_premium: float = 0
+    old_results: str = ""
     old_results_size: float = 0
     old_results_cost: float = 0
     tokens_per_byte: float = 0
     repeats_or_cut: int = 0
+    # These are set if an attempt did not finish, and describe the latest such attempt.
+    has_estimate: int = 0
+    estimated_output_tokens: int = 0  # that were charged, for all such attempts
+    likely_input_cost: int = 0
+    seen_output_tokens: int = 0
+    output_token_cost: float = 0
+    max_tokens: int = 0
+    choices: int = 0
+    host: str = ""
 
 
-class Estimate(msgspec.Struct, gc=False):
-    """What is known of a call's latest attempt that did not finish. Money is in nanodollars."""
+class InputTokens(Protocol):
+    """A call's counts of input tokens."""
 
-    charged_tokens: float  # of output, for all such attempts
-    input_cost: int
-    seen_tokens: float  # of output
-    token_cost: float  # of one output token
-    most_tokens: float  # that the request allowed, or 0 if it set no maximum
-    host: str
+    input_tokens: int
+    cache_read_tokens: int
+    cache_write_tokens: int
 
 
-class CallLike(Protocol):
+class CallLike(InputTokens, Protocol):
     """A `Call`, or a record with only some of its fields."""
 
     run: str
     run_name: str
-    input_tokens: int
-    cache_read_tokens: int
-    cache_write_tokens: int
     prompt_at: int
     prompt_length: int
 
 
 class Event(Entry):
-    """A span that adds nothing to the bill: a run, a refusal, a free tool or a repeat."""
+    """A span that adds nothing to the bill: a run, a refusal, a free tool, or usage that is counted elsewhere."""
 
     stopped_by: str = ""
     budget: str = ""

@@ -1,4 +1,4 @@
-"""What the passes over a report's calls find, added up by cause."""
+"""The waste found in a report's calls, added up by cause."""
 
 from __future__ import annotations
 

@@ -18,7 +18,7 @@ MEASURES: dict[str, tuple[Callable[[Call], int], str]] = {
 }
 
 
-class Limit(NamedTuple):
+class WhatIfLimit(NamedTuple):
     """A limit to try. `amount` is in nanodollars for `max_cost`."""
 
     setting: str
@@ -49,7 +49,7 @@ def usage_per_day(tally: Tally, top: int) -> Row:
 
 
 def _percentiles_by_key(tally: Tally, table: str, samples: str, top: int) -> list[Row]:
-    """A percentile is the smallest sample that at least that share of the samples does not exceed."""
+    """Return the percentiles for each key. p95, for example, is the smallest sample that 95% of them do not exceed."""
     tally.rows(f"CREATE TABLE {table} AS {samples}")
     for column in ("cost", "turns"):
         tally.rows(f"CREATE INDEX {table}_{column} ON {table} (key, {column})")
@@ -65,7 +65,7 @@ def _percentiles_by_key(tally: Tally, table: str, samples: str, top: int) -> lis
     return found
 
 
-def what_if(tally: Tally, limits: Iterable[Limit], attribute: str | None) -> Iterator[Row]:
+def what_if(tally: Tally, limits: Iterable[WhatIfLimit], attribute: str | None) -> Iterator[Row]:
     """Yield what each limit would have done to each run and, given an attribute, as a daily quota for its values."""
     scopes = [("run", "run", "true")]
     if attribute:

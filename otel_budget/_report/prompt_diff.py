@@ -6,7 +6,15 @@ import itertools
 import operator
 from collections import Counter
 
-from otel_budget._telemetry.prompt_hashes import PART_DIGITS, STEP_DIGITS, SYSTEM, TOOLS, Part, PromptHashes, step_for
+from otel_budget._telemetry.prompt_hashes import (
+    PART_DIGITS,
+    STEP_DIGITS,
+    SYSTEM,
+    TOOLS,
+    PromptHashes,
+    PromptPart,
+    step_for,
+)
 
 
 def first_change(new: str, old: str) -> int | None:
@@ -36,7 +44,7 @@ def unchanged_bytes(new: PromptHashes, old: PromptHashes, first: int) -> int:
     return size
 
 
-def same_bytes(new: Part, old: Part, *, from_end: bool) -> int:
+def same_bytes(new: PromptPart, old: PromptPart, *, from_end: bool) -> int:
     """Return about how many bytes two parts have in common at one end."""
     ours, theirs = (new.from_end, old.from_end) if from_end else (new.from_start, old.from_start)
     if not (ours and theirs):
@@ -50,7 +58,7 @@ def same_bytes(new: Part, old: Part, *, from_end: bool) -> int:
     return min(steps * step + step // 2, new.size, old.size) if steps else 0
 
 
-def _kept_bytes(new: Part, old: Part) -> int:
+def _kept_bytes(new: PromptPart, old: PromptPart) -> int:
     """Return how much of a part that changed could have stayed the same."""
     if new.place == old.place == TOOLS and new.size == old.size:  # the same tools in another order
         return new.size

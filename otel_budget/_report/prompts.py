@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Generic, TypeVar
 
 import msgspec
 
-from otel_budget._report.entries import Call, CallLike
+from otel_budget._report.entries import Columns, InputTokens
 from otel_budget._telemetry.prompt_hashes import PART_DIGITS, PromptHashes
 
-C = TypeVar("C", bound=CallLike)
+C = TypeVar("C", bound=InputTokens)
 
 LEAST_TOKENS = 1_024  # the fewest that any provider caches, and the smallest cache miss that counts
 _PICOS_IN_A_NANO = 1000
@@ -17,7 +18,7 @@ _PICOS_IN_A_NANO = 1000
 _decode = msgspec.json.Decoder(PromptHashes).decode
 
 
-class Prompt(msgspec.Struct, Generic[C], gc=False):
+class PricedPrompt(msgspec.Struct, Generic[C], gc=False):
     """A call with what its span says about the prompt. Prices are in nanodollars for one token."""
 
     call: C
@@ -51,7 +52,7 @@ class Prompt(msgspec.Struct, Generic[C], gc=False):
         return self.cost_between((end - size) * self.tokens_per_byte, end * self.tokens_per_byte)
 
 
-def read_prompt(call: C, text: bytes) -> Prompt[C] | None:
+def read_prompt(call: C, text: str | bytes) -> PricedPrompt[C] | None:
     """Decode a call's `otel_budget.prompt` attribute. Returns None if it is damaged, or has no prices."""
     try:
         hashes = _decode(text)
@@ -60,7 +61,7 @@ def read_prompt(call: C, text: bytes) -> Prompt[C] | None:
     prices, parts, size = hashes.prices, len(hashes.sizes), sum(hashes.sizes)
     if prices is None or not size or len(hashes.places) != parts or len(hashes.hashes) != parts * PART_DIGITS:
         return None
-    return Prompt(
+    return PricedPrompt(
         call,
         hashes,
         size,
@@ -73,22 +74,48 @@ def read_prompt(call: C, text: bytes) -> Prompt[C] | None:
     )
 
 
-def summarize_prompt(call: Call, text: bytes) -> None:
-    """Fill in the call's fields that come from its prompt hashes.
+class _PromptSummary(msgspec.Struct, gc=False):
+    """The fields of a `Call` that come from its prompt hashes, after the counts that they are worked out with.
 
     The advice uses them to find the few calls that are worth a closer look, and decodes only those prompts again.
     """
-    if (prompt := read_prompt(call, text)) is None:
-        return
-    hashes, uncached = prompt.hashes, call.input_tokens - call.cache_read_tokens
-    call.prompt, call.prompt_length, call.hash_key, call.hashes = text, len(text), hashes.key, hashes.hashes
-    if uncached >= LEAST_TOKENS and prompt.read < prompt.input:
-        call.miss_cost = prompt.cost_between(call.cache_read_tokens, call.input_tokens) - uncached * prompt.read
-    if call.cache_write_tokens:
-        call.long_cache_premium = round(call.cache_write_tokens * (prompt.long_write - prompt.write))
+
+    input_tokens: int
+    cache_read_tokens: int
+    cache_write_tokens: int
+    hash_key: str = ""
+    hashes: str = ""  # empty if the call has none that can be used
+    miss_cost: float = 0  # the most that better caching could have saved
+    long_cache_premium: float = 0  # how much more its cache writes would cost with the longer lifetime
+    old_results: str = ""  # JSON: the bytes of each tool's results that the model had already answered
+    old_results_size: float = 0
+    old_results_cost: float = 0
+    tokens_per_byte: float = 0
+    repeats_or_cut: int = 0
+
+
+def prompt_columns(texts: list[str], calls: Columns) -> Columns:
+    """Return the fields that come from some calls' `otel_budget.prompt` attributes, and those as `prompt`."""
+    fields = _PromptSummary.__struct_fields__
+    summaries = map(_summarize, texts, *(calls.get(field, itertools.repeat(0)) for field in fields[:3]))
+    columns: Columns = dict(zip(fields, zip(*map(msgspec.structs.astuple, summaries), strict=True), strict=True))
+    return columns | {"prompt": texts}
+
+
+def _summarize(text: str, tokens: int, read: int, written: int) -> _PromptSummary:
+    summary = _PromptSummary(tokens, read, written)
+    if (prompt := read_prompt(summary, text)) is None:
+        return summary
+    hashes = prompt.hashes
+    summary.hash_key, summary.hashes = hashes.key, hashes.hashes
+    if tokens - read >= LEAST_TOKENS and prompt.read < prompt.input:
+        summary.miss_cost = prompt.cost_between(read, tokens) - (tokens - read) * prompt.read
+    if written:
+        summary.long_cache_premium = written * (prompt.long_write - prompt.write)
     if hashes.old_results:
         size = sum(hashes.old_results.values())
-        call.old_results, call.old_results_size = msgspec.json.encode(hashes.old_results).decode(), float(size)
-        call.old_results_cost, call.tokens_per_byte = prompt.cost_in_history(size), prompt.tokens_per_byte
+        summary.old_results, summary.old_results_size = msgspec.json.encode(hashes.old_results).decode(), float(size)
+        summary.old_results_cost, summary.tokens_per_byte = prompt.cost_in_history(size), prompt.tokens_per_byte
     if hashes.repeats or hashes.repeated_tool or hashes.cut:
-        call.repeats_or_cut = 1
+        summary.repeats_or_cut = 1
+    return summary

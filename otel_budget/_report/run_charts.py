@@ -79,7 +79,7 @@ def turn_charts(summary: Summary) -> list[Chart]:
 
 
 class Segment(NamedTuple):
-    """A stretch of a lane, placed in percent of the timeline. `style` is its CSS class."""
+    """One bar in a lane of the timeline. Its position is in percent, and `style` is its CSS class."""
 
     style: str
     left: float

@@ -1,4 +1,4 @@
-"""Moves entries from the processes that read the trace files into the tally's temporary files."""
+"""Moves rows from the processes that read the trace files into the tally's temporary files."""
 
 from __future__ import annotations
 
@@ -8,25 +8,20 @@ import sqlite3
 import tempfile
 
 import msgspec
-from msgspec.structs import astuple
 
-from otel_budget._report.entries import Call, CallLike, Entry, Event
+from otel_budget._report.entries import Call, CallLike, Entry, Event, Rows
 
 _TABLES: dict[str, type[Entry]] = {"calls": Call, "events": Event}
 
 
-def pack(entries: list[Entry]) -> bytes:
-    """Encode entries by table and by column.
-
-    Most fields are 0 or "" in every entry of a batch. Leaving those columns out makes storing it much faster.
-    """
-    tables = {}
-    for table, kind in _TABLES.items():
-        if rows := [astuple(entry) for entry in entries if type(entry) is kind]:
-            columns = zip(kind.__struct_fields__, zip(*rows, strict=True), strict=True)
-            tables[table] = {field: values for field, values in columns if any(values)}
-    prompts = b"".join(tables.get("calls", {}).pop("prompt", ()))
-    return msgspec.msgpack.encode((tables, prompts))
+def pack(batch: list[Rows]) -> bytes:
+    """Encode rows for `Storage.add`. The columns that are 0 or "" throughout are left out, which is much faster."""
+    packed = []
+    for table, columns in batch:
+        prompts = [prompt.encode() for prompt in columns.pop("prompt", ())]
+        columns["prompt_length"] = list(map(len, prompts))
+        packed.append((table, {field: values for field, values in columns.items() if any(values)}, b"".join(prompts)))
+    return msgspec.msgpack.encode(packed)
 
 
 class Storage:
@@ -50,12 +45,11 @@ class Storage:
 
     def add(self, packed: bytes) -> None:
         """Store a batch that `pack` encoded."""
-        tables, prompts = msgspec.msgpack.decode(packed)
-        if prompts:
-            lengths, end = tables["calls"]["prompt_length"], self._prompts.seek(0, os.SEEK_END)
-            tables["calls"]["prompt_at"] = itertools.accumulate(lengths[:-1], initial=end)
-            self._prompts.write(prompts)
-        for table, columns in tables.items():
+        for table, columns, prompts in msgspec.msgpack.decode(packed):
+            if prompts:
+                end = self._prompts.seek(0, os.SEEK_END)
+                columns["prompt_at"] = itertools.accumulate(columns["prompt_length"][:-1], initial=end)
+                self._prompts.write(prompts)
             self.filled.update((table, column) for column in columns)
             insert = f"INSERT INTO {table} ({', '.join(columns)}) VALUES ({', '.join('?' * len(columns))})"
             self.db.executemany(insert, zip(*columns.values(), strict=True))

@@ -20,22 +20,25 @@ class ReportError(Exception):
 
 
 @dataclass(frozen=True)
-class Question:
+class ReportOptions:
     """What the user asked to see."""
 
     selection: Selection
     by: str
     top: int
-    what_if: Sequence[limits.Limit]
+    what_if: Sequence[limits.WhatIfLimit]
 
 
 class Summary:
-    """The figures of one report, each worked out on first use. Groups and steps have no bound, so stream them."""
+    """The figures of one report, each worked out on first use.
 
-    def __init__(self, files: TraceFiles, tally: Tally, question: Question) -> None:
-        self.files, self.tally, self._question = files, tally, question
-        self.by, self.top = question.by, question.top
-        self.one_run = bool(question.selection.trace)
+    There can be any number of groups and steps, so those are streamed from `tally` instead.
+    """
+
+    def __init__(self, files: TraceFiles, tally: Tally, options: ReportOptions) -> None:
+        self.files, self.tally, self._options = files, tally, options
+        self.by, self.top = options.by, options.top
+        self.one_run = bool(options.selection.trace)
 
     @cached_property
     def totals(self) -> Row:
@@ -59,25 +62,28 @@ class Summary:
 
     @cached_property
     def per_day(self) -> Row | None:
-        """None unless calls are grouped by an attribute."""
-        return limits.usage_per_day(self.tally, self.top) if self._question.selection.attribute else None
+        """What each value of the attribute used in a day, or None if calls are not grouped by an attribute."""
+        return limits.usage_per_day(self.tally, self.top) if self._options.selection.attribute else None
 
     @cached_property
     def what_if(self) -> list[Row]:
-        return list(limits.what_if(self.tally, self._question.what_if, self._question.selection.attribute))
+        return list(limits.what_if(self.tally, self._options.what_if, self._options.selection.attribute))
 
 
 @contextlib.contextmanager
-def summarize(files: TraceFiles, question: Question, advance: Callable[[int], None]) -> Iterator[Summary]:
-    """Read the files. The summary can be used until the block ends. Raises `ReportError` if there is none to give."""
+def summarize(files: TraceFiles, options: ReportOptions, advance: Callable[[int], None]) -> Iterator[Summary]:
+    """Read the files, and yield a summary that is valid until the block ends.
+
+    Raises `ReportError` if no span can be read, or if the id of a run matches no run or several.
+    """
     if not files.files:
         raise ReportError("No trace files found. A folder is searched for *.jsonl, *.json and *.ndjson.")
     with contextlib.closing(Storage()) as storage:
-        for batch in files.read(Converter(question.selection.entry, pack), advance):
+        for batch in files.read(Converter(options.selection.rows, pack), advance):
             storage.add(batch)
         if files.damaged_lines and not files.spans:
             raise ReportError("No span could be read.")
-        summary, trace = Summary(files, Tally(storage), question), question.selection.trace
+        summary, trace = Summary(files, Tally(storage), options), options.selection.trace
         if trace and not summary.runs:
             raise ReportError(f"No run has an id that starts with {trace}.")
         if trace and len(summary.runs) > 1:

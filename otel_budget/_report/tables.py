@@ -1,4 +1,4 @@
-"""The report's tables, shared by the terminal and the page. All text leaves here printable."""
+"""The report's tables, shared by the terminal and the page. Control characters are escaped."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class Table:
     title: str
     columns: list[str]
     rows: list[list[str]]
-    costs: list[float] = field(default_factory=list)  # of each row, where a bar would help
+    costs: list[float] = field(default_factory=list)  # of each row, for the tables that the page draws with bars
     footnotes: list[str] = field(default_factory=list)
 
     def is_text(self, column: int) -> bool:

@@ -12,13 +12,14 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from otel_budget._report.entries import NANO, Call, Kind
-from otel_budget._report.prompts import C, Prompt, read_prompt
+from otel_budget._report.entries import NANO, Call, CallLike, Kind
+from otel_budget._report.prompts import PricedPrompt, read_prompt
 from otel_budget._report.storage import Storage
 from otel_budget._telemetry import names
 
 # A row of results, ready for JSON: money is in dollars and times are ISO 8601.
 Row = dict[str, Any]
+C = TypeVar("C", bound=CallLike)
 R = TypeVar("R", bound=msgspec.Struct)
 
 OUTSIDE_ANY_RUN = "(calls outside any run)"
@@ -30,26 +31,25 @@ GROUPINGS = {
 }
 
 _TOKENS = ("input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens", "reasoning_tokens")
-# total() adds in doubles: exact in nanodollars up to $9 million, and it cannot overflow as sum() can.
+# For each sum: the field that it depends on, and what it adds up. It is 0 if no call has that field.
 _SUMS = {
-    "calls": "count(*)",
-    "cost_usd": "total(cost)",
-    **{name: f"total({name})" for name in _TOKENS},
-    "cache_savings_usd": "total(cache_savings)",
-    "estimated_calls": "total(estimated)",
-    "estimated_cost_usd": "total(cost * estimated)",
-    "unpriced_calls": "total(unpriced)",
-    "failed_calls": "total(error != '')",
-    "recorded_charges": f"total(kind = {Kind.CHARGE})",
-    "paid_tool_calls": f"total(kind = {Kind.PAID_TOOL})",
-    "paid_tool_cost_usd": f"total(cost * (kind = {Kind.PAID_TOOL}))",
-    "waited_calls": "total(wait > 0)",
-    "waited_seconds": "total(wait)",
-    "lowered_calls": "total(lowered)",
-    "resends": "total(resends)",
-    "resend_cost_usd": "total(resend_cost)",
+    "cost_usd": ("cost", "cost"),
+    **{name: (name, name) for name in _TOKENS},
+    "cache_savings_usd": ("cache_savings", "cache_savings"),
+    "estimated_calls": ("estimated", "estimated"),
+    "estimated_cost_usd": ("estimated", "cost * estimated"),
+    "unpriced_calls": ("unpriced", "unpriced"),
+    "failed_calls": ("error", "error != ''"),
+    "recorded_charges": ("kind", f"kind = {Kind.CHARGE}"),
+    "paid_tool_calls": ("kind", f"kind = {Kind.PAID_TOOL}"),
+    "paid_tool_cost_usd": ("kind", f"cost * (kind = {Kind.PAID_TOOL})"),
+    "waited_calls": ("wait", "wait > 0"),
+    "waited_seconds": ("wait", "wait"),
+    "lowered_calls": ("lowered", "lowered"),
+    "resends": ("resends", "resends"),
+    "resend_cost_usd": ("resend_cost", "resend_cost"),
 }
-GROUP_FIELDS = tuple(_SUMS)
+GROUP_FIELDS = ("calls", *_SUMS)
 STEP_FIELDS: tuple[str, ...] = (
     *("turn", "type", "time", "seconds", "name", "run_name", "cost_usd", "running_cost_usd", *_TOKENS),
     *("estimated", "unpriced", "error", "operation", "tools", "finish_reasons", "waited"),
@@ -59,7 +59,7 @@ _STEP_COLUMNS = "kind, start, span AS span_id, start AS time, finish - start AS 
 
 
 class Tally:
-    """The selected spans, each once, and the questions that a report asks of them.
+    """The selected spans without duplicates, and the queries that the report runs on them.
 
     The tables `calls` and `events` have the fields of `Call` and `Event`, and `runs` has a row for each run.
     """
@@ -75,13 +75,13 @@ class Tally:
             ) WITHOUT ROWID;
             INSERT INTO runs
             SELECT run, min(start), iif(untraced, '{OUTSIDE_ANY_RUN}', run_name), count(*), total(cost), total(turns),
-                   total(old_results_cost), total(repeats_or_cut)
+                   {self._total("old_results_cost")}, {self._total("repeats_or_cut")}
             FROM calls GROUP BY run;
             INSERT OR IGNORE INTO runs
             SELECT run, min(start), iif(untraced, '{OUTSIDE_ANY_RUN}', run_name), 0, 0, 0, 0, 0
             FROM events WHERE kind <= {Kind.RUN} GROUP BY run;
 
-            -- A refusal says more than the mark on its run's span, which is all that a reply cut short leaves.
+            -- A stop is recorded on the run's span, and usually on a refusal too. The refusal has more detail.
             CREATE TABLE stops AS
             SELECT run, iif(kind = {Kind.RUN}, finish, start) AS time, kind, stopped_by, budget, message,
                    iif(kind = {Kind.RUN}, name, run_name) AS run_name
@@ -98,7 +98,7 @@ class Tally:
         return self._db.execute(statement, parameters)
 
     def rows(self, query: str, *parameters: object) -> Iterator[Row]:
-        """Run a statement, and return its rows in the units that the columns' names call for."""
+        """Run a statement, and return its rows converted to the units in the columns' names, such as `_usd`."""
         cursor = self._db.execute(query, parameters)
         columns = [column[0] for column in cursor.description or ()]
         return ({name: _in_units(name, value) for name, value in zip(columns, row, strict=True)} for row in cursor)
@@ -114,7 +114,7 @@ class Tally:
         for key, rows in itertools.groupby(cursor, itemgetter(0)):
             yield key, itertools.starmap(record, map(itemgetter(slice(1, None)), rows))
 
-    def prompt_of(self, call: C) -> Prompt[C]:
+    def prompt_of(self, call: C) -> PricedPrompt[C]:
         """Return a call with its prompt hashes. The call must have some."""
         prompt = read_prompt(call, self._storage.prompt_json(call))
         assert prompt is not None  # only hashes that could be read were stored
@@ -122,11 +122,11 @@ class Tally:
 
     def totals(self, by: str) -> Row:
         """Return the sums over everything. They are added up from the groups, which the report needs anyway."""
-        sums = ", ".join(f"total({name}) AS {name}" for name in _SUMS)
+        sums = ", ".join(f"total({name}) AS {name}" for name in GROUP_FIELDS)
         [calls] = self.rows(f"SELECT {sums} FROM {self._group_table(by)}")
         [events] = self.rows(f"""
             SELECT total(kind = {Kind.REFUSAL}) AS refused_calls, total(kind = {Kind.WARNING}) AS dry_run_warnings,
-                   total(kind = {Kind.REPEAT}) AS spans_left_out
+                   total(kind = {Kind.COUNTED_ELSEWHERE}) AS spans_left_out
             FROM events""")
         [period] = self.rows(f"""
             SELECT min(start) AS first_time, max(start) AS last_time FROM (
@@ -149,10 +149,17 @@ class Tally:
     def _group_table(self, by: str) -> str:
         if by not in self._group_tables:
             table = self._group_tables[by] = f"groups_{len(self._group_tables)}"
-            sums = ", ".join(f"{expression} AS {name}" for name, expression in _SUMS.items())
+            sums = ", ".join(f"{self._total(*summed)} AS {name}" for name, summed in _SUMS.items())
             key = GROUPINGS.get(by, "agent" if by == names.AGENT_NAME else "attribute")
-            self._db.execute(f"CREATE TABLE {table} AS SELECT {key} AS key, {sums} FROM calls GROUP BY key")
+            self._db.execute(
+                f"CREATE TABLE {table} AS SELECT {key} AS key, count(*) AS calls, {sums} FROM calls GROUP BY key"
+            )
         return self._group_tables[by]
+
+    def _total(self, field: str, expression: str = "") -> str:
+        """Return SQL that adds up a field of the calls, or an expression that is 0 where that field is not set."""
+        # total() adds in doubles: exact in nanodollars up to $9 million, and it cannot overflow as sum() can.
+        return f"total({expression or field})" if self.any_call_has(field) else "0"
 
     def any_call_has(self, field: str) -> bool:
         """Return whether that field of `Call` is set in any call, without reading the calls."""
@@ -219,7 +226,7 @@ class Tally:
             FROM calls ORDER BY start, span""")
         events = self.rows(f"""
             SELECT {_STEP_COLUMNS}, budget, message, {", ".join(f"0 AS {name}" for name in _TOKENS)}
-            FROM events WHERE kind NOT IN ({Kind.RUN}, {Kind.REPEAT}) ORDER BY start, span""")
+            FROM events WHERE kind NOT IN ({Kind.RUN}, {Kind.COUNTED_ELSEWHERE}) ORDER BY start, span""")
         turns = spent = 0
         for row in heapq.merge(calls, events, key=itemgetter("start")):
             row |= json.loads(row["detail"])
@@ -241,7 +248,7 @@ class Tally:
 
 
 def _in_units(column: str, value: Any) -> Any:
-    """Convert a value to what its column's name says that it holds."""
+    """Convert a stored value to dollars, seconds, a date or a flag, depending on its column's name."""
     if value is None or isinstance(value, str):
         return value or None
     if column.endswith(("_usd", "seconds")):

@@ -17,7 +17,7 @@ def print_report(summary: Summary) -> None:
     """Print the figures, the tables and the notes to standard output."""
     console = Console(markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
-        console.width = 200  # a log or a pipe has no edge to wrap names at
+        console.width = 200  # do not wrap names in a log or a pipe
     title, scope = wording.heading(summary)
     console.print(title, style="bold")
     console.print(scope, style="dim", end="\n\n")

@@ -11,10 +11,8 @@ from collections.abc import Iterable
 from statistics import fmean
 from typing import NamedTuple
 
-import msgspec
-
 from otel_budget._formats.endpoint import endpoint_at
-from otel_budget._report.entries import DROPPED, LOST, NANO, Call, Estimate, Kind
+from otel_budget._report.entries import DROPPED, LOST, NANO, Call, Kind
 from otel_budget._report.findings import Findings
 from otel_budget._report.tally import Tally
 from otel_budget._telemetry.prompt_hashes import PART_DIGITS
@@ -24,8 +22,6 @@ _SIMILAR_CALLS = 50
 # Without hashes, the agent's next call to the model in the same run is taken for the retry.
 _REQUEST = "name || ' ' || iif(hashes != '', hashes, run || run_name || agent)"
 _FINISHED = f"kind = {Kind.CALL} AND output_tokens AND NOT (estimated OR resends)"
-
-_decode_estimate = msgspec.json.Decoder(Estimate).decode
 
 
 class _Similar(NamedTuple):
@@ -39,14 +35,14 @@ class _Similar(NamedTuple):
 
 def find_unfinished(tally: Tally, findings: Findings) -> None:
     """Count the dropped streams, and the attempts that were repeated because they got no reply."""
-    if not tally.any_call_has("estimate"):
+    if not tally.any_call_has("has_estimate"):
         return
     tally.execute(f"CREATE INDEX finished ON calls (name, streamed, run_name, agent, start) WHERE {_FINISHED}")
-    for _, calls in tally.in_order(Call, "run", f"unfinished = {DROPPED} AND estimate != ''"):
+    for _, calls in tally.in_order(Call, "run", f"unfinished = {DROPPED} AND has_estimate"):
         for call in calls:
             reason = "dropped" if _host_stops(call) else "dropped_but_finished"
             findings.add(reason, call.name, call, _likely_bill(call, tally, got_reply=True))
-    lost = f"SELECT {_REQUEST} FROM calls WHERE estimate != '' AND (retries OR unfinished = {LOST})"
+    lost = f"SELECT {_REQUEST} FROM calls WHERE has_estimate AND (retries OR unfinished = {LOST})"
     for _, calls in tally.in_order(Call, _REQUEST, f"cost AND {_REQUEST} IN ({lost})"):
         _find_retries(calls, tally, findings)
 
@@ -72,9 +68,9 @@ def _find_retries(calls: Iterable[Call], tally: Tally, findings: Findings) -> No
         attempts, unanswered = 0, None
         if waiting and waiting[0][0] <= call.start:
             *_, attempts, unanswered = heapq.heappop(waiting)
-        if call.estimate:
+        if call.has_estimate:
             attempts, unanswered = attempts + call.retries, call
-        if call.estimate and call.unfinished == LOST:
+        if call.has_estimate and call.unfinished == LOST:
             heapq.heappush(waiting, (call.finish, number, attempts + (_last_attempt_cost(call) > 0), call))
         else:
             count(call, attempts, unanswered)
@@ -89,9 +85,8 @@ def _cost_of_repeating(unanswered: Call, last: Call, tally: Tally) -> float:
     if not (unanswered.streamed and _host_stops(unanswered)):
         return _last_attempt_cost(last)
     # The host generated nothing for the lost attempt, so only the input was paid for twice.
-    estimate = _decode_estimate(unanswered.estimate)
-    output = last.output_tokens - (estimate.charged_tokens if last is unanswered else 0)
-    return max(_last_attempt_cost(last) - output * estimate.token_cost, 0)
+    output = last.output_tokens - last.estimated_output_tokens
+    return max(_last_attempt_cost(last) - output * unanswered.output_token_cost, 0)
 
 
 def _last_attempt_cost(call: Call) -> int:
@@ -101,7 +96,7 @@ def _last_attempt_cost(call: Call) -> int:
 def _host_stops(call: Call) -> bool:
     """Return whether the host is known to stop generating a stream when its client leaves."""
     try:
-        endpoint = endpoint_at(f"https://{_decode_estimate(call.estimate).host}", "")
+        endpoint = endpoint_at(f"https://{call.host}", "")
     except ValueError:  # not a host name
         return False
     return endpoint.known and not endpoint.keeps_generating
@@ -109,11 +104,11 @@ def _host_stops(call: Call) -> bool:
 
 def _likely_bill(call: Call, tally: Tally, *, got_reply: bool) -> float:
     """Return what one unfinished attempt of the call probably added to the provider's bill."""
-    estimate, similar = _decode_estimate(call.estimate), _similar_calls(call, tally)
-    output = estimate.seen_tokens if got_reply else 0
+    similar = _similar_calls(call, tally)
+    output: float = call.seen_output_tokens if got_reply else 0
     if similar is None:
-        return estimate.input_cost + output * estimate.token_cost
-    whole = min(similar.output_tokens, estimate.most_tokens or similar.output_tokens)
+        return call.likely_input_cost + output * call.output_token_cost
+    whole = min(similar.output_tokens, call.max_tokens * (call.choices or 1) or similar.output_tokens)
     if not (call.streamed and _host_stops(call)):
         output = max(output, whole)
     elif got_reply:
@@ -121,10 +116,10 @@ def _likely_bill(call: Call, tally: Tally, *, got_reply: bool) -> float:
         progress = min((call.finish - call.start) / max(similar.duration, 1), 1)
         if similar.reasoning_tokens or (progress == 1 and not call.error):
             output = max(output, whole * progress)
-    return _input_cost(call, estimate, similar.nearest, tally) + output * estimate.token_cost
+    return _input_cost(call, similar.nearest, tally) + output * call.output_token_cost
 
 
-def _input_cost(call: Call, estimate: Estimate, nearest: Call, tally: Tally) -> float:
+def _input_cost(call: Call, nearest: Call, tally: Tally) -> float:
     """Return the cost of one attempt's prompt. A finished call's counts show the tokenizer and the cache at work."""
     shares_start = call.hashes[:PART_DIGITS] == nearest.hashes[:PART_DIGITS]
     if call.hashes and nearest.hashes and (shares_start or not nearest.cache_read_tokens):
@@ -133,7 +128,7 @@ def _input_cost(call: Call, estimate: Estimate, nearest: Call, tally: Tally) -> 
         estimated = call.input_tokens / (call.retries + call.resends + 1)
         if estimated / 2 < tokens < estimated * 2:  # otherwise the prompts differ in kind, as text and pictures do
             return counted.cost_up_to(tokens)
-    return estimate.input_cost
+    return call.likely_input_cost
 
 
 def _similar_calls(call: Call, tally: Tally) -> _Similar | None:

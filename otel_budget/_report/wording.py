@@ -1,4 +1,4 @@
-"""What the report says above and below its tables. All text leaves here printable."""
+"""What the report says above and below its tables. Control characters are escaped."""
 
 from __future__ import annotations
 

@@ -8,13 +8,13 @@ import msgspec
 
 TOOLS, SYSTEM = -1, 0  # places in a prompt; messages count from 1
 PART_DIGITS = 10  # of a part's hash
-STEP_DIGITS = 4  # of each hash in `Part.from_start` and `Part.from_end`
+STEP_DIGITS = 4  # of each hash in `PromptPart.from_start` and `PromptPart.from_end`
 _MOST_STEPS = 32
 
 _Amount = Annotated[int, msgspec.Meta(ge=0, le=2**53)]  # the range is checked when a trace file is read
 
 
-class Part(msgspec.Struct, gc=False):
+class PromptPart(msgspec.Struct, gc=False):
     """The tool definitions, or one block of the system prompt or of a message. Sizes are in bytes.
 
     A long part near the prompt's start also has hashes of its first and last `step_for(size)` bytes, of twice as many,
@@ -63,9 +63,9 @@ class PromptHashes(msgspec.Struct, omit_defaults=True, gc=False):
         hashes = self.hashes
         return [hashes[start : start + PART_DIGITS] for start in range(first * PART_DIGITS, len(hashes), PART_DIGITS)]
 
-    def part(self, index: int) -> Part:
+    def part(self, index: int) -> PromptPart:
         """Return one part of the prompt."""
-        return Part(self.places[index], self.sizes[index], *self.ends.get(index, ("", "")))
+        return PromptPart(self.places[index], self.sizes[index], *self.ends.get(index, ("", "")))
 
 
 def step_for(size: int) -> int:

@@ -14,6 +14,7 @@ import msgspec
 Attributes = dict[str, Any]
 
 _OTHER_SIGNALS = {"resourceMetrics", "resourceLogs", "resourceProfiles"}
+_NO_RESOURCE = msgspec.Raw(b"null")
 
 
 class _Message(msgspec.Struct, rename="camel", gc=False):
@@ -48,7 +49,7 @@ class _Status(_Message):
     message: Any = None
 
 
-class SpanFields(_Message):
+class Span(_Message):
     """The fields of a span that a report can use."""
 
     trace_id: Any = None
@@ -60,6 +61,10 @@ class SpanFields(_Message):
     end_time_unix_nano: int = -1
     status: _Status | None = None
     attributes: list[_KeyValue] | None = None
+    # These are not in a span's JSON, and are filled in from what surrounds it.
+    scope: Any = None  # its name
+    resource: msgspec.Raw = _NO_RESOURCE  # for `resource_attributes`
+    line: Any = None  # its number in the batch
 
 
 class _Scope(_Message):
@@ -68,7 +73,7 @@ class _Scope(_Message):
 
 class _ScopeSpans(_Message):
     scope: _Scope | None = None
-    spans: list[SpanFields] | None = None
+    spans: list[Span] | None = None
 
 
 class _Resource(_Message):
@@ -76,7 +81,7 @@ class _Resource(_Message):
 
 
 class _ResourceSpans(_Message):
-    resource: msgspec.Raw = msgspec.Raw(b"null")
+    resource: msgspec.Raw = _NO_RESOURCE
     scope_spans: list[_ScopeSpans] | None = None
 
 
@@ -84,26 +89,18 @@ class _TracesData(_Message):
     resource_spans: list[_ResourceSpans] | None = None
 
 
-class Span(msgspec.Struct, gc=False):
-    """A span from a file. An integer attribute is usually text, which is how OTLP JSON writes it."""
-
-    fields: SpanFields
-    attributes: Attributes
-    scope: str | None
-    resource: msgspec.Raw  # for `resource_attributes`
-
-
 _decode_line = msgspec.json.Decoder(_TracesData, strict=False).decode
 
 
-def decode_spans(line: bytes) -> list[Span]:
+def decode_spans(line: bytes, number: int) -> list[Span]:
     """Return the spans on a line. Raises `ValueError` or `msgspec.DecodeError` if it is not OTLP JSON."""
     spans = []
     for by_resource in _decode_line(line).resource_spans or ():
         for by_scope in by_resource.scope_spans or ():
             scope = by_scope.scope.name if by_scope.scope else None
-            for fields in by_scope.spans or ():
-                spans.append(Span(fields, _attributes(fields.attributes), scope, by_resource.resource))
+            for span in by_scope.spans or ():
+                span.scope, span.resource, span.line = scope, by_resource.resource, number
+                spans.append(span)
     if not spans:
         _check_spelling(msgspec.json.decode(line), "resourceSpans", "scopeSpans", "spans")
     return spans
@@ -117,7 +114,7 @@ def resource_attributes(resource_json: bytes) -> Attributes:
 
 
 def _check_spelling(message: dict[str, Any], key: str, *inner_keys: str) -> None:
-    """An empty list may be left out, but spans under another name must not be taken for no spans."""
+    """Raise `ValueError` if a message lacks the key but has a list under another name, which may hold spans."""
     if key not in message and not message.keys() & _OTHER_SIGNALS:
         is_outermost = key == "resourceSpans"
         if any(is_outermost or isinstance(value, list) for value in message.values()):
@@ -127,17 +124,15 @@ def _check_spelling(message: dict[str, Any], key: str, *inner_keys: str) -> None
 
 
 def _attributes(pairs: list[_KeyValue] | None) -> Attributes:
-    attributes = {}
-    for pair in pairs or ():
-        if (value := pair.value) is not None:
-            # The usual types are read without a call, since this runs for each attribute of each span.
-            attributes[pair.key] = value.string_value or value.int_value or value.double_value or _unwrap(value)
-    return attributes
+    return {pair.key: unwrap(pair.value) for pair in pairs or () if pair.value is not None}
 
 
-def _unwrap(value: _AnyValue) -> Any:
+def unwrap(value: _AnyValue) -> Any:
+    """Return an attribute's value as a plain Python value."""
     if value.array_value is not None:
-        return [item.string_value or _unwrap(item) for item in value.array_value.values or ()]
+        return [unwrap(item) for item in value.array_value.values or ()]
     if value.kvlist_value is not None:
         return _attributes(value.kvlist_value.values)
+    if value.bool_value is not None:
+        return value.bool_value
     return next((field for field in msgspec.structs.astuple(value) if field is not None), None)

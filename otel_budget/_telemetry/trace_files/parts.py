@@ -8,20 +8,20 @@ import io
 import math
 import zlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Generic, NamedTuple, TypeVar
 
 import msgspec
 
 from otel_budget._telemetry.trace_files.decoding import Span, decode_spans
+from otel_budget._telemetry.trace_files.span_group import SpanGroup, group_spans
 
 T = TypeVar("T")
 
 MAX_LINE_BYTES = 64 * 2**20
 PART_BYTES = 8 * 2**20
 
-_BATCH_SIZE = 2000
+_BATCH_BYTES, _BATCH_LINES = 2**20, 2000
 _UTF_16 = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)  # PowerShell's `>` writes it
 _BINARY = "binary data: have the Collector write `format: json`, uncompressed"
 _BAD_SPAN = (ValueError, msgspec.DecodeError, AttributeError, TypeError, OverflowError, RecursionError)
@@ -36,26 +36,25 @@ class Part(NamedTuple):
     is_last: bool
 
 
-@dataclass(slots=True)
-class Batch:
+class Batch(NamedTuple):
     """What some consecutive lines held. Lines are numbered from 1 in each batch."""
 
-    packed: bytes = b""  # what the `Converter` made of their spans
-    damage: dict[int, str] = field(default_factory=dict)  # the reason for each line that has a fault
-    spans: int = 0
-    lines: int = 0
-    size: int = 0  # bytes of the file
+    packed: bytes  # what the `Converter` made of their spans
+    damage: dict[int, str]  # the reason for each line that has a fault
+    spans: int
+    lines: int
+    size: int  # bytes of the file
 
 
 class Converter(NamedTuple, Generic[T]):
-    """What to make of the spans. Both functions may run in another process, so they must be picklable."""
+    """The functions that turn spans into a batch's result. They must be picklable, for worker processes."""
 
-    convert: Callable[[Span], T | None]  # returns None to leave a span out, and raises `ValueError` if it is damaged
+    convert: Callable[[SpanGroup], list[T]]  # raises `ValueError` if one of the spans is damaged
     pack: Callable[[list[T]], bytes]  # encodes the results for one batch
 
 
 def split(path: Path) -> Iterator[Part]:
-    """Yield the parts of a file. It has one unless it is a large file of plain UTF-8 lines."""
+    """Yield the parts of a file. Only a large, uncompressed file of UTF-8 lines has more than one."""
     start, size = 0, path.stat().st_size
     if size > PART_BYTES and not _is_gzipped(path):
         try:
@@ -71,55 +70,58 @@ def split(path: Path) -> Iterator[Part]:
 
 def read_part(part: Part, converter: Converter[T]) -> Iterator[Batch]:
     """Yield the part's converted spans, in batches of bounded size."""
-    (convert, pack), batch = converter, Batch()
-    items: list[T] = []
-    left, reported = math.inf if part.is_last else part.size, 0
+    lines: list[bytes] = []
+    damage: dict[int, str] = {}
+    left, held, reported = math.inf if part.is_last else part.size, 0, 0
     try:
         with io.BufferedReader(io.FileIO(part.path), 2**16) as file:
             readline, is_first = _line_reader(file, part), part.start == 0
             while left > 0 and (line := readline(MAX_LINE_BYTES + 1)):
-                left -= len(line)
-                batch.lines += 1
+                size = len(line)
+                left, held = left - size, held + size
                 if is_first and (problem := _wrong_format(line)):
-                    batch.damage[1] = problem
+                    damage[1] = problem
                     if problem is not _BINARY:  # a crash can leave NULs at the start of a good file
                         break
                 is_first = False
-                if len(line) > MAX_LINE_BYTES:
-                    batch.damage[batch.lines] = f"longer than {MAX_LINE_BYTES // 2**20} MiB"
+                if size > MAX_LINE_BYTES:
+                    damage[len(lines) + 1] = f"longer than {MAX_LINE_BYTES // 2**20} MiB"
                     while line and not line.endswith(b"\n"):
                         line = readline(2**20)
                         left -= len(line)
-                else:
-                    _read_line(line, convert, items, batch)
-                if batch.lines + batch.spans >= _BATCH_SIZE:
-                    batch.size = file.tell() - part.start - reported if file.seekable() else 0
-                    reported += batch.size
-                    batch.packed = pack(items)
-                    yield batch
-                    batch, items = Batch(), []
+                    line = b""
+                lines.append(line)
+                if held >= _BATCH_BYTES or len(lines) >= _BATCH_LINES:
+                    read = file.tell() - part.start - reported if file.seekable() else 0
+                    yield _read_batch(lines, converter, damage, read)
+                    lines, damage, held, reported = [], {}, 0, reported + read
     except (OSError, EOFError, UnicodeError, zlib.error) as error:
-        batch.damage[batch.lines + 1] = f"cannot be read from here on: {getattr(error, 'strerror', None) or error}"
-    batch.size, batch.packed = part.size - reported, pack(items)
-    yield batch
+        damage[len(lines) + 1] = f"cannot be read from here on: {getattr(error, 'strerror', None) or error}"
+    yield _read_batch(lines, converter, damage, part.size - reported)
 
 
-def _read_line(line: bytes, convert: Callable[[Span], T | None], items: list[T], batch: Batch) -> None:
-    # Joining files leaves byte order marks inside, and a crash can leave NULs.
-    if line[:1] + line[-2:] != b"{}\n" and not (line := line.strip(codecs.BOM_UTF8 + b"\0\x1a \t\r\n")):
-        return
-    try:
-        for span in decode_spans(line):
+def _read_batch(lines: list[bytes], converter: Converter[T], damage: dict[int, str], size: int) -> Batch:
+    """Decode and convert the spans on some lines. What is wrong with a line is added to `damage`."""
+    spans: list[Span] = []
+    for number, line in enumerate(lines, 1):
+        # Joining files leaves byte order marks inside, and a crash can leave NULs.
+        if line[:1] + line[-2:] == b"{}\n" or (line := line.strip(codecs.BOM_UTF8 + b"\0\x1a \t\r\n")):
             try:
-                item = convert(span)
+                spans += decode_spans(line, number)
             except _BAD_SPAN as error:
-                batch.damage.setdefault(batch.lines, _reason(error, line))
-                continue
-            batch.spans += 1
-            if item is not None:
-                items.append(item)
-    except _BAD_SPAN as error:
-        batch.damage.setdefault(batch.lines, _reason(error, line))
+                damage.setdefault(number, _reason(error, line))
+    groups, items, converted = list(group_spans(spans)), [], 0
+    for group in groups:
+        try:
+            items += converter.convert(group)
+            converted += len(group)
+        except _BAD_SPAN as error:
+            if middle := len(group) // 2:  # try each half, until only the damaged spans are left
+                groups += group.subset(group.spans[:middle]), group.subset(group.spans[middle:])
+            else:
+                number = group.spans[0].line
+                damage.setdefault(number, _reason(error, lines[number - 1]))
+    return Batch(converter.pack(items), dict(sorted(damage.items())), converted, len(lines), size)
 
 
 def _is_gzipped(path: Path) -> bool:
@@ -127,7 +129,7 @@ def _is_gzipped(path: Path) -> bool:
 
 
 def _line_reader(file: io.BufferedReader[io.FileIO], part: Part) -> Callable[[int], bytes]:
-    """Return a `readline` that gives UTF-8. It decodes the text, which is slower, only if the file calls for that."""
+    """Return a `readline` that gives UTF-8. Only a file in UTF-16 or with CR line ends is decoded, which is slower."""
     if part.start:
         file.seek(part.start)
     data = gzip.GzipFile(fileobj=file) if _is_gzipped(part.path) else file
