@@ -17,26 +17,36 @@ from otel_budget._telemetry.trace_files.span_group import SpanGroup, as_texts
 _TRUE = True, "true", "True", "1"  # a trip through Zipkin turns every value into a string
 _ESTIMATED = "otel_budget.usage.estimated"
 
-# Each number must fit in a SQLite integer, once dollars and seconds have become nanodollars and nanoseconds.
-_Counts = list[Annotated[float, msgspec.Meta(ge=0, lt=2**63)]]
-_Amounts = list[Annotated[float, msgspec.Meta(ge=0, lt=2**63 // NANO)]]
-_SignedAmounts = list[Annotated[float, msgspec.Meta(gt=-(2**63 // NANO), lt=2**63 // NANO)]]
+
+class _Numbers(msgspec.Struct):
+    """The kinds of numbers that attributes hold. msgspec prepares a struct's checks once, and a bare list's each time.
+
+    Each must fit in a SQLite integer, once dollars and seconds have become nanodollars and nanoseconds.
+    """
+
+    counts: list[Annotated[float, msgspec.Meta(ge=0, lt=2**63)]] = []
+    amounts: list[Annotated[float, msgspec.Meta(ge=0, lt=2**63 // NANO)]] = []
+    signed: list[Annotated[float, msgspec.Meta(gt=-(2**63 // NANO), lt=2**63 // NANO)]] = []
+
+
+def _checked(**values: list[Any]) -> _Numbers:
+    return msgspec.convert(values, _Numbers, strict=False)
 
 
 def _counts(values: list[Any]) -> list[int]:
-    return list(map(float.__round__, msgspec.convert(values, _Counts, strict=False)))
+    return list(map(float.__round__, _checked(counts=values).counts))
 
 
 def _nanos(values: list[Any]) -> list[int]:
-    return [round(amount * NANO) for amount in msgspec.convert(values, _Amounts, strict=False)]
+    return [round(amount * NANO) for amount in _checked(amounts=values).amounts]
 
 
 def _signed_nanos(values: list[Any]) -> list[int]:
-    return [round(amount * NANO) for amount in msgspec.convert(values, _SignedAmounts, strict=False)]
+    return [round(amount * NANO) for amount in _checked(signed=values).signed]
 
 
 def _exact_nanos(values: list[Any]) -> list[float]:
-    return [amount * NANO for amount in msgspec.convert(values, _Amounts, strict=False)]
+    return [amount * NANO for amount in _checked(amounts=values).amounts]
 
 
 def _flags(values: list[Any]) -> list[int]:

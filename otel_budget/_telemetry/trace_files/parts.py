@@ -21,7 +21,7 @@ T = TypeVar("T")
 MAX_LINE_BYTES = 64 * 2**20
 PART_BYTES = 8 * 2**20
 
-_BATCH_BYTES, _BATCH_LINES = 2**20, 2000
+_BATCH_BYTES, _BATCH_LINES = 2**20, 2000  # a larger batch is slower, as it outgrows the processor's cache
 _UTF_16 = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)  # PowerShell's `>` writes it
 _BINARY = "binary data: have the Collector write `format: json`, uncompressed"
 _BAD_SPAN = (ValueError, msgspec.DecodeError, AttributeError, TypeError, OverflowError, RecursionError)

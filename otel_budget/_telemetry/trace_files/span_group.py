@@ -44,7 +44,10 @@ class SpanGroup:
 
     def first(self, key: str) -> Any:
         """Return the first span's value of an attribute, or None."""
-        return self.subset(self.spans[:1]).values(key)[0] if key in self else None
+        if (position := self._positions.get(key)) is None:
+            return None
+        value: Any = self.spans[0].attributes[position].value  # type: ignore[index]
+        return value.string_value or unwrap(value)
 
     def subset(self, spans: list[Span]) -> SpanGroup:
         """Return a group of some of these spans."""
