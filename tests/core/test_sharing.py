@@ -274,7 +274,7 @@ def test_a_refusal_announces_the_threshold_and_names_a_cache_miss(app):
 
 def test_a_free_model_is_not_refused_for_cost(app):
     otel_budget.instrument(prices={"house-model": 0})
-    with pytest.raises(ErrorBudget, match="passed the limit"), budget(max_cost=1) as run:
+    with pytest.raises(ErrorBudget, match="went over the limit"), budget(max_cost=1) as run:
         otel_budget.record(cost_usd=1.2)
         app.chat(model="house-model")
     assert run.usage.model_calls == 1

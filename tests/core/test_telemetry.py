@@ -223,7 +223,7 @@ def test_a_broken_span_processor_breaks_no_call(app, telemetry, guards_on, caplo
 @pytest.mark.parametrize(
     "part",
     [
-        "otel_budget._telemetry.metrics.Metrics.bounded",
+        "otel_budget._telemetry.metrics.Metrics.cap_cardinality",
         "opentelemetry.sdk.trace.Span.set_attributes",
         "otel_budget._telemetry.metrics.Metrics.count_charges",
         "otel_budget._formats.chat.Chat.read_event",

@@ -20,7 +20,7 @@ import urllib3
 
 import otel_budget
 from otel_budget import ErrorAgent, ErrorBudget, Usage, budget
-from otel_budget._adapters.http import exchange
+from otel_budget._adapters.http import exchange, request_fields
 from otel_budget._calls import admission
 from tests.core.helpers import chat_reply, open_holds, until
 from tests.provider import Canned, sse
@@ -275,7 +275,7 @@ class TestOurOwnFaults:
         assert not provider.requests and not open_holds()
 
     def test_under_a_limit_a_fault_in_reading_a_providers_request_refuses_it(self, monkeypatch):
-        monkeypatch.setattr(exchange, "parse_json", self.fail)
+        monkeypatch.setattr(request_fields, "parse_json", self.fail)
         client = httpx2.Client(transport=httpx2.MockTransport(lambda _: httpx2.Response(200, json={})))
         with budget(max_turns=3), pytest.raises(ErrorAgent, match="ZeroDivisionError"):
             client.post("https://api.openai.com" + PATH, json=BODY)
