@@ -30,7 +30,9 @@ def decorate(owner: type, name: str, decorator: Callable[[Any], Any]) -> None:
 
     def decorated(kind: type) -> Any:
         method = getattr(kind, name)
-        replacement: Any = wraps(method)(decorator(method))
+        takes_self = hasattr(type(vars(kind)[name]), "__get__")  # a mock does not
+        unbound = method if takes_self else lambda _self, /, *args, **kwargs: method(*args, **kwargs)
+        replacement: Any = wraps(method)(decorator(unbound))
         replacement._self_wrapper = decorator  # as wrapt marks its own
         return replacement
 

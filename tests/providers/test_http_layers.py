@@ -1,7 +1,9 @@
 """One request that several layers see: transports, hooks, auth flows and test tools."""
 
 import asyncio
+import gzip
 import json
+from unittest import mock
 
 import aiohttp
 import httpx
@@ -91,6 +93,70 @@ class TestLayers:
         assert (run.usage, len(telemetry.calls)) == (Usage(1000, 550, CALL_COST, 1), 1)
         assert maximum_of(provider.requests[0]) < 2000
 
+    @pytest.mark.parametrize("is_async", [False, True])
+    async def test_an_earlier_patch_that_hands_over_from_the_default_transport_counts_once(
+        self, provider, monkeypatch, is_async
+    ):
+        def forward(_transport, request):
+            return httpx2.Response(200, json=requests.post(str(request.url), json=json.loads(request.content)).json())
+
+        async def forward_async(_transport, request):
+            async with aiohttp.request("POST", str(request.url), json=json.loads(request.content)) as response:
+                return httpx2.Response(200, json=await response.json())
+
+        monkeypatch.setattr(httpx2.HTTPTransport, "handle_request", forward)
+        monkeypatch.setattr(httpx2.AsyncHTTPTransport, "handle_async_request", forward_async)
+        client = (openai.AsyncOpenAI if is_async else openai.OpenAI)(base_url=provider.url + "/v1")
+        with budget(max_cost=1) as run:
+            await settled(client.chat.completions.create(**BODY))
+        assert run.usage == Usage(1000, 550, CALL_COST, 1)
+
+    def test_a_second_instrument_around_a_patch_that_hides_the_first_counts_once(self, app):
+        original = httpx2.HTTPTransport.handle_request
+        otel_budget.instrument()
+        ours = httpx2.HTTPTransport.handle_request
+        httpx2.HTTPTransport.handle_request = lambda transport, request: ours(transport, request)
+        try:
+            otel_budget.uninstrument()
+            with budget(max_cost=1) as run:
+                app.chat()
+        finally:
+            otel_budget.uninstrument()
+            httpx2.HTTPTransport.handle_request = original
+        assert run.usage == Usage(1000, 550, CALL_COST, 1)
+
+    @pytest.mark.parametrize("autospec", [None, True])
+    @pytest.mark.parametrize("is_async", [False, True])
+    async def test_an_earlier_mock_gets_the_arguments_that_it_would_without_us(self, is_async, autospec):
+        def reply(*args, **_options):
+            assert [type(arg) for arg in args] == [kind] * bool(autospec) + [httpx2.Request]
+            return httpx2.Response(200, json=chat_reply().body, request=args[-1])
+
+        kind = httpx2.AsyncClient if is_async else httpx2.Client
+        with mock.patch.object(kind, "send", side_effect=reply, autospec=autospec), budget(max_cost=1) as run:
+            await settled(kind().post("http://127.0.0.1" + PATH, json=BODY))
+        assert run.usage == Usage(1000, 550, CALL_COST, 1)
+
+    def test_a_prompt_that_the_sdks_client_compresses_is_held_at_its_full_size(self, provider):
+        class Compressing(httpx2.Client):
+            def build_request(self, *args, **options):
+                plain = super().build_request(*args, **options)
+                headers = {"content-type": "application/json", "content-encoding": "gzip"}
+                return httpx2.Request("POST", plain.url, headers=headers, content=gzip.compress(plain.content))
+
+        def answer(request):
+            sent.append(json.loads(gzip.decompress(request.content)))
+            return httpx2.Response(200, json=chat_reply().body)
+
+        sent = []
+        client = openai.OpenAI(base_url=provider.url, http_client=Compressing(transport=httpx2.MockTransport(answer)))
+        with budget(max_cost=0.05), pytest.raises(ErrorBudget):
+            client.chat.completions.create(**BODY | {"messages": [{"role": "user", "content": "word " * 100_000}]})
+        assert sent == []
+        with budget(max_cost=1):  # a stream's request is one that we would edit
+            client.chat.completions.create(**BODY, stream=True).close()
+        assert sent == [BODY | {"stream": True}]
+
     def test_another_call_made_from_an_event_hook_counts_too(self, provider):
         def moderate(_request):
             httpx2.post(provider.url + PATH, json=BODY | {"messages": [{"role": "user", "content": "Is it safe?"}]})
@@ -173,8 +239,8 @@ class TestLayers:
         reply = chat_reply().body
         if ours_first:
             otel_budget.instrument()
-        with respx.mock() as mock, budget(max_turns=1) as run:
-            mock.post("https://api.openai.com" + PATH).respond(json=reply)
+        with respx.mock() as routes, budget(max_turns=1) as run:
+            routes.post("https://api.openai.com" + PATH).respond(json=reply)
             assert httpx.post("https://api.openai.com" + PATH, json=BODY | {"stream": streamed}).json() == reply
             with pytest.raises(ErrorMaxTurns):
                 httpx.post("https://api.openai.com" + PATH, json=BODY)

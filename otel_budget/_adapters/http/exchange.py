@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+import traceback
 from collections.abc import Awaitable
 from contextvars import ContextVar
 from typing import Any, NoReturn
@@ -31,6 +33,7 @@ from otel_budget._util.context import reset
 from otel_budget._util.faults import report_fault
 
 _RESULTS_APIS: dict[Api, Api] = {RESPONSES: STORED_RESPONSE, INTERACTIONS: STORED_INTERACTION}
+_OPENING_BRACE = ord("{")
 _ATTEMPT: ContextVar[object] = ContextVar("otel_budget_attempt", default=None)  # the one that this code is inside
 
 
@@ -97,7 +100,8 @@ class Exchange(UpperLayer):
     ) -> None:
         self._request, self._destination, self._hint, self.sdk = request, destination, hint, sdk
         if sdk is not None and sdk.body is not None and sdk.built_request is request.native:
-            self.body, self._content = sdk.body, request.buffered_content()
+            self.body, content = sdk.body, request.buffered_content()
+            self._content = content if content and content[0] == _OPENING_BRACE else None  # a client may compress it
 
     async def run(self, upper: UpperLayer | None) -> tuple[Any, Answer | None]:
         """Open or resume the call, and send it. `upper` is another call, from inside which this one is made."""
@@ -174,7 +178,7 @@ class Exchange(UpperLayer):
         return response
 
     def is_sending(self, request: HttpRequest) -> bool:
-        if self._attempt is not None and self._attempt is not _ATTEMPT.get():
+        if self._attempt is not None and self._attempt is not _ATTEMPT.get() and not self._is_in_admitted():
             return False  # a call holds for one attempt at a time, so a copy that is sent beside it is another call
         content, body = request.buffered_content(), None
         if content is None:
@@ -217,6 +221,11 @@ class Exchange(UpperLayer):
 
     async def read_body(self) -> None:
         self.body, self._content = await read_fields(self._request, self._destination)
+
+    def _is_in_admitted(self) -> bool:
+        """Whether this code runs inside `send_admitted`. That sets no context variable, since every call would pay."""
+        code, frames = self.send_admitted.__code__, traceback.walk_stack(sys._getframe())
+        return any(frame.f_code is code and frame.f_locals["self"] is self for frame, _ in frames)
 
     def _resume(self, sdk: SdkCall) -> Receiver | None:
         """Take up the call whose request the SDK is repeating, if this is such a request."""
