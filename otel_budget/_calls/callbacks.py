@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import inspect
+import threading
 from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import Any
@@ -48,6 +49,12 @@ class _CallbackTask(asyncio.Task[object]):
 
 
 def _start(setting: str, callback: Coroutine[Any, Any, object]) -> None:
+    if getattr(running_loop(), "_asyncgens_shutdown_called", False):
+        # A store has answered in the last steps of `asyncio.run()`, which would close the loop on a new task.
+        thread = threading.Thread(target=notify, args=(setting, lambda _: callback, None), daemon=True)
+        thread.start()
+        thread.join(_GRACE_SECONDS)
+        return
     _running.add(task := _CallbackTask(callback))
     task.add_done_callback(partial(_ended, setting))
 

@@ -116,17 +116,19 @@ class Relay:
     def _pass_replies(self, near):
         with contextlib.suppress(OSError), near, socket.create_connection(("127.0.0.1", self.server.port)) as far:
             threading.Thread(target=self._pass_requests, args=(near, far), daemon=True).start()
-            while reply := far.recv(65536):
-                self.log.append(reply)
-                if self.to_lose and self.loses in reply:
-                    self.to_lose -= 1
-                    near.shutdown(socket.SHUT_RDWR)
-                    break
-                if self.in_halves:
-                    near.sendall(reply[: len(reply) // 2])
-                    time.sleep(0.01)
-                    reply = reply[len(reply) // 2 :]
-                near.sendall(reply)
+            try:
+                while reply := far.recv(65536):
+                    self.log.append(reply)
+                    if self.to_lose and self.loses in reply:
+                        self.to_lose -= 1
+                        break
+                    if self.in_halves:
+                        near.sendall(reply[: len(reply) // 2])
+                        time.sleep(0.01)
+                        reply = reply[len(reply) // 2 :]
+                    near.sendall(reply)
+            finally:
+                near.shutdown(socket.SHUT_RDWR)  # the client would not notice a close while the other thread reads
 
     def _pass_requests(self, near, far):
         with contextlib.suppress(OSError):

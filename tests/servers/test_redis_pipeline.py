@@ -9,6 +9,7 @@ from pytest import approx
 
 import otel_budget
 from otel_budget import ErrorStore, Quota, quota_status
+from otel_budget._budgets.stores import redis_script
 from otel_budget._budgets.stores.pool import ThreadPool
 from otel_budget._calls.state import state
 from tests.quotas.helpers import user, wait_for
@@ -34,8 +35,10 @@ def relay(server):
 
 
 @pytest.fixture
-def url(relay):
-    return f"{relay.url}?socket_timeout=30"  # so that a crowded machine causes no repeats
+def url(relay, monkeypatch):
+    """With long timeouts, so that a crowded machine causes no repeats and prevents none."""
+    monkeypatch.setattr(redis_script, "_RETRY_SECONDS", 30)
+    return f"{relay.url}?socket_timeout=30"
 
 
 @pytest.fixture
@@ -86,6 +89,7 @@ class TestOnALoop(QuotaFixtures):
 
         errors = await asyncio.gather(*map(call, range(250)), return_exceptions=True)
         assert [error and error.key for error in errors] == [None if n % 2 else str(n) for n in range(250)]
+        assert otel_budget.flush(30)
         assert [quota_status(quota, n).spent for n in range(250)] == [0, CALL_COST] * 125
 
     def test_loops_that_follow_each_other_share_a_connection_and_repeat_nothing(self, start, app, relay, server):
@@ -93,9 +97,12 @@ class TestOnALoop(QuotaFixtures):
         opened = server.client.info()["total_connections_received"]
         for _ in range(5):
             asyncio.run(app.achat(extra_headers={"connection": "close"}))
-        assert status_once_back() == (approx(5 * CALL_COST), 0, 5)
-        assert steps(relay) == 10
+            assert otel_budget.flush(30)
         assert server.client.info()["total_connections_received"] <= opened + 2
+        for _ in range(5):  # now a loop may start while a reply to the last one is due
+            asyncio.run(app.achat(extra_headers={"connection": "close"}))
+        assert status_once_back() == (approx(10 * CALL_COST), 0, 10)
+        assert steps(relay) == 20
 
     async def test_a_second_running_loop_is_served_too(self, start, app):
         start()
@@ -121,6 +128,33 @@ class TestOnALoop(QuotaFixtures):
         wait_for(lambda: announced)
         assert status_once_back() == (CALL_COST, 0, 1) and len(announced) == 1
 
+    def test_an_async_threshold_callback_finishes_while_its_loop_shuts_down(self, start, app, server, monkeypatch):
+        async def announce(threshold):
+            await asyncio.sleep(0.2)
+            announced.append(threshold)
+
+        async def read_the_reply_at_shutdown():
+            try:
+                yield
+            finally:
+                paused.close()
+                while state.quotas.store_client.leases:
+                    await asyncio.sleep(0.01)
+
+        async def call():
+            await anext(generator)
+            stream = await app.achat(stream=True)
+            paused.enter_context(server.hung())
+            async for _ in stream:
+                pass
+
+        announced, generator = [], read_the_reply_at_shutdown()
+        start(thresholds=[0.001], on_threshold=announce)
+        monkeypatch.setattr(state.quotas.store_client._unanswered, "poll", lambda: None)  # only the loop reads
+        with contextlib.ExitStack() as paused:
+            asyncio.run(call())
+        wait_for(lambda: announced)
+
     async def test_a_threshold_callback_is_outside_the_run_that_reads_its_reply(self, start, app):
         done = threading.Event()
         start(thresholds=[0.001], on_threshold=lambda _: (otel_budget.record(cost_usd=0.5), done.set()))
@@ -128,7 +162,7 @@ class TestOnALoop(QuotaFixtures):
         with otel_budget.budget() as run:
             otel_budget.check()
             assert await asyncio.to_thread(done.wait, 30)
-        assert (run.usage, quota_status(QUOTA).spent) == (otel_budget.Usage(), 0.5 + CALL_COST)
+        assert (run.usage, status_once_back()[0]) == (otel_budget.Usage(), 0.5 + CALL_COST)
 
     @pytest.mark.parametrize("reply", [b"held", b"settled"])
     async def test_a_step_whose_reply_is_lost_counts_once(self, start, app, relay, reply):
@@ -151,12 +185,13 @@ class TestOnALoop(QuotaFixtures):
         await app.achat()
         pipeline = state.quotas.store_client.store._script._server._pipeline
         server.stop()
-        while pipeline.is_open:
+        while pipeline._socket.fileno() != -1:
             await asyncio.sleep(0.01)
-        assert not asyncio.get_running_loop().remove_reader(pipeline._fileno)
+        assert not pipeline.is_open and not asyncio.get_running_loop().remove_reader(pipeline._fileno)
         with pytest.raises(ErrorStore):
             await app.achat()
         server.start()
+        assert otel_budget.flush(30)
 
     async def test_a_loop_that_cannot_watch_sockets_uses_threads(self, start, app, monkeypatch):
         def add_reader(*_):
