@@ -4,7 +4,6 @@ import asyncio
 import multiprocessing
 import pickle
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 
@@ -17,7 +16,7 @@ from pytest import approx
 
 import otel_budget
 from otel_budget import ErrorAgent, ErrorBudget, ErrorBusy, ErrorMaxTokens, ErrorMaxTurns, Quota, quota_status
-from otel_budget._budgets.stores.client import StoreClient
+from otel_budget._budgets.stores.client import _RENEW_SECONDS, _YOUNG_SECONDS, StoreClient
 from tests.provider import Canned, Usage, chat_body
 from tests.quotas.helpers import in_parallel, output_of, program, until_refused, user, wait_for
 from tests.support import ANSWER, CALL_COST
@@ -210,19 +209,29 @@ print(sorted(type(error).__name__ for error in in_parallel(app.chat, 3)))
         assert 2 * CALL_COST < quota_status(quota).spent < 3 * CALL_COST
 
     def test_a_live_calls_hold_outlasts_its_lease_and_a_slow_callback(self, enforce, app, provider, monkeypatch):
-        monkeypatch.setattr(StoreClient, "lease_seconds", 2.5)
-        done = threading.Event()
-        enforce(quota := Quota(max_cost=1), thresholds=0.001, on_threshold=lambda _: done.wait(30))
-        provider.script.append(slow_reply(4.5))
+        assert StoreClient.lease_seconds / 4 > _YOUNG_SECONDS + _RENEW_SECONDS  # so a renewal is in good time
+        in_callback, done, answer = threading.Event(), threading.Event(), provider.answer
+        enforce(quota := Quota(max_cost=1), thresholds=0.001, on_threshold=lambda _: (in_callback.set(), done.wait()))
+
+        def is_held():
+            status = quota_status(quota)
+            return status.reserved > 0 and status.spent == CALL_COST
+
         with ThreadPoolExecutor() as pool:
-            call = pool.submit(app.chat)
-            wait_for(lambda: provider.requests)
-            pool.submit(asyncio.run, app.achat())
-            wait_for(lambda: quota_status(quota).spent)
-            while not call.done():
-                assert quota_status(quota).spent <= 2 * CALL_COST
-                time.sleep(0.1)
-            done.set()
+            try:
+                pool.submit(asyncio.run, app.achat())
+                assert in_callback.wait(30)
+                provider.answer = lambda *request: done.wait() and answer(*request)
+                call = pool.submit(app.chat)
+                wait_for(is_held)
+                # Each renewal sets the lease anew, so one of 0 shows it without a race against the clock.
+                monkeypatch.setattr(StoreClient, "lease_seconds", 0)
+                wait_for(lambda: quota_status(quota).reserved == 0)
+                monkeypatch.setattr(StoreClient, "lease_seconds", 600)
+                wait_for(is_held)
+            finally:
+                done.set()
+            call.result()
         assert (quota_status(quota).reserved, quota_status(quota).spent) == (0, 2 * CALL_COST)
 
 

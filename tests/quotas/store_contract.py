@@ -1,5 +1,6 @@
 """What every quota store must do. A subclass supplies the `url` fixture, naming an empty store."""
 
+import math
 import multiprocessing
 import os
 import random
@@ -223,13 +224,18 @@ class StoreContract:
         assert store.read([USER, SERVICE]) == [Balance(5)] * 2
 
     def test_a_renewed_hold_lives_on(self, store):
-        for hold in "abc":
-            store.reserve(hold, [USER], Amount(10), lease=0.1)
-        store.renew({"a": Renewal(), "b": Renewal(idle=True), "unknown": Renewal()}, lease=LONG)
-        time.sleep(0.15)
-        assert store.read([USER]) == [Balance(10, held_cost=20, busy_holds=1, calls_in_flight=2)]
-        store.renew({"b": Renewal(), "c": Renewal()}, lease=LONG)
-        assert store.read([USER]) == [Balance(held_cost=30, busy_holds=3, calls_in_flight=3)]
+        lease, took = 0.025, math.inf
+        while took >= lease:  # on a crowded machine, until the renewal comes before the lease is over
+            lease, started = lease * 4, time.monotonic()
+            accounts, (a, b, c) = [USER._replace(key=str(lease))], (f"{name}{lease}" for name in "abc")
+            for hold in a, b, c:
+                store.reserve(hold, accounts, Amount(10), lease=lease)
+            store.renew({a: Renewal(), b: Renewal(idle=True), "unknown": Renewal()}, lease=LONG)
+            took = time.monotonic() - started
+        time.sleep(lease + 0.05)
+        assert store.read(accounts) == [Balance(10, held_cost=20, busy_holds=1, calls_in_flight=2)]
+        store.renew({b: Renewal(), c: Renewal()}, lease=LONG)
+        assert store.read(accounts) == [Balance(held_cost=30, busy_holds=3, calls_in_flight=3)]
 
     def test_money_stays_exact_past_what_a_double_holds(self, store):
         limit = 2**62 + 1
