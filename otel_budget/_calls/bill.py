@@ -121,6 +121,8 @@ def _learn(admission: Admission, hold: Hold, reply: Reply, charge: LineItem, rat
         unwrapped = inner_id(reply.id) if len(reply.id) > _LONGEST_PLAIN_ID else None
         for key in filter(None, (reply.id, unwrapped, reply.conversation)):
             profiles.reply_tokens.put(key, charge.tokens.input + charge.tokens.output)
+        for key in reply.reasoning_ids:
+            profiles.reply_tokens.put(key, charge.tokens.reasoning // len(reply.reasoning_ids))
     sizing.check_maximum_was_obeyed(charge.tokens)
     if not admission.reserves:
         return

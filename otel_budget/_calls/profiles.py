@@ -63,7 +63,7 @@ class ModelProfile:
 _MOST_PROFILES = 2_000
 _profiles: OrderedDict[tuple[str, str], ModelProfile] = OrderedDict()
 prefix_tokens: Recent[int, int] = Recent()  # the input count of each recent prompt, by its hash
-reply_tokens: Recent[str, int] = Recent()  # input and output by reply or conversation id, for calls that we counted
+reply_tokens: Recent[str, int] = Recent()  # what the provider stores under the id of a reply, conversation or item
 cached_prefixes: Recent[int, tuple[int, float]] = Recent()  # by how a chat begins: its cached tokens, and when
 continued_output: Recent[int, int] = Recent()  # the length so far of an answer that comes over several requests
 paid_containers: Recent[str, bool] = Recent()

@@ -32,6 +32,7 @@ _NATIVE_TOOL_MODELS = "gpt-3", "gpt-4", "gpt-5", "gpt-6", "o1", "o3", "o4", "gem
 _TOOL_INSTRUCTIONS = 600  # what other models are told about using tools
 _HIDES_REASONING = re.compile(r"(^|/)(o\d|gpt-[5-9]|gemini-(2\.5|[3-9])|grok)")
 _UNBOUNDED_REASONING = 2_048  # an allowance: xAI's maximum leaves reasoning out
+_UNSEEN_REASONING = 500  # an allowance for an item from a reply that this process did not see
 _MOST_MARKUP = 4.0  # any more is taken for a flat fee
 _NEW_MAX_FIELD = "max_completion_tokens"  # some hosts ignore it in silence, and then no hold may rest on it
 _TEXTUAL = str, list, dict
@@ -161,6 +162,7 @@ class Sizing:
             name = (self.profile.served or self.request.model).lower()
             rest = Prompt.merged(pieces[start:])
             self.api.survey(self.request, rest)
+            rest.allowance += _stored_reasoning(rest)
             self.estimated_input = known + rest.estimate(name, with_template=start == 0 and self.api.turns > 0)
         return self.estimated_input
 
@@ -244,6 +246,7 @@ class Sizing:
             prompt.json_size = request.json_size
         else:
             prompt.add(messages)
+            prompt.allowance += _stored_reasoning(prompt)
         api.survey(request, prompt)
         if request.unpriced_fee is not None:
             priced = state.prices.find(self.endpoint.url, request.unpriced_fee)
@@ -290,6 +293,11 @@ class Sizing:
         if self.request.stored_context_id is not None:
             tokens += profiles.reply_tokens.get(self.request.stored_context_id, STORED_CONTEXT_TOKENS)
         return tokens
+
+
+def _stored_reasoning(prompt: Prompt) -> int:
+    """Return the tokens of the reasoning that a prompt names only by id. It is billed as input."""
+    return sum(profiles.reply_tokens.get(item_id, _UNSEEN_REASONING) for item_id in prompt.stored_reasoning)
 
 
 def ends_of_first_text(value: object) -> tuple[int, str, str] | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import asdict
 
-from opentelemetry.trace import Span, set_span_in_context
+from opentelemetry.trace import NonRecordingSpan, Span, set_span_in_context
 
 from otel_budget._budgets import ledger
 from otel_budget._budgets.budget import Budget
@@ -87,10 +87,15 @@ def _add_event(threshold: Threshold, span: Span) -> None:
     fields = {f"{_EVENT}.{key}": value for key, value in asdict(threshold).items() if key != "usage" and value}
     if span.is_recording():
         span.add_event(_EVENT, fields)
-    else:  # the store answered after the call had ended
+    elif not _is_unsampled(span):  # the store answered after the call had ended
         late = state.providers.tracer().start_span("threshold", set_span_in_context(span))
         late.add_event(_EVENT, fields)
         late.end()
+
+
+def _is_unsampled(span: Span) -> bool:
+    context = span.get_span_context()
+    return isinstance(span, NonRecordingSpan) and context.is_valid and not context.trace_flags.sampled
 
 
 def _call_back(budget: Budget, threshold: Threshold) -> None:

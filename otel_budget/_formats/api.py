@@ -81,6 +81,7 @@ class Reply(Struct, gc=False):
     container: str | None = None  # a code container, which is billed once
     container_fee: int = 0
     conversation: str | None = None
+    reasoning_ids: tuple[str, ...] = ()  # of the items that a later request may send back without their text
     continuation: int | None = None  # the answer is not complete, and a request with this goes on with it
     usage: Json | None = None  # for readers that merge it over several events
     parts: dict[object, Part] = field(default_factory=dict)

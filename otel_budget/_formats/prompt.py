@@ -42,6 +42,7 @@ class Prompt(Struct, gc=False):
     texts: list[str] = field(default_factory=list)
     documents: list[str | bytes] = field(default_factory=list)
     pictures: list[Json] = field(default_factory=list)
+    stored_reasoning: list[str] = field(default_factory=list)  # the ids of items whose text the provider puts back
     framing: int = 0  # tokens around the text
     json_size: int = 0  # of the whole request, if that stands in for `texts`, which then lacks the conversation
     long_cache: bool = False  # asks for the costlier one-hour cache
@@ -59,6 +60,7 @@ class Prompt(Struct, gc=False):
             whole.texts += prompt.texts
             whole.documents += prompt.documents
             whole.pictures += prompt.pictures
+            whole.stored_reasoning += prompt.stored_reasoning
             whole.framing += prompt.framing
             whole.allowance += prompt.allowance
             whole.images += prompt.images
@@ -174,6 +176,8 @@ def weigh_typed_part(part: Json, prompt: Prompt) -> bool:
         prompt.allowance += len(sealed) // 3  # ciphertext is dense, but is billed as the text inside it
         prompt.add([value for value in part.values() if value is not sealed])
     else:
+        if kind == "reasoning" and type(item_id := part.get("id")) is str:
+            prompt.stored_reasoning.append(item_id)
         return False
     if "cache_control" in part:
         prompt.add(part["cache_control"])

@@ -79,7 +79,7 @@ class Responses(Api):
             reply.error = error_code(error)
         if items := as_objects(document.get("output")):
             reply.parts.clear()
-            reply.tool_models = ()
+            reply.tool_models = reply.reasoning_ids = ()
             if reply.tokens is not None and reply.tokens.units and any(map(_is_search, items)):
                 reply.tokens.units.pop("web_searches", None)  # a gateway's count of the same searches
             for position, item in enumerate(items):
@@ -136,6 +136,8 @@ def _read_item(item: Json, position: int, document: Json, reply: Reply) -> None:
     if container := as_text(item.get("container_id") or as_object(item.get("environment")).get("container_id")):
         reply.container = container
         reply.container_fee = max(map(container_fee, as_objects(document.get("tools"))), default=0)
+    if kind == "reasoning" and (item_id := as_text(item.get("id"))):
+        reply.reasoning_ids += (item_id,)
     if kind in ("message", "reasoning"):
         for part in as_objects(item.get("content")) + as_objects(item.get("summary")):
             reply.add_text(position, "text" if kind == "message" else kind, part.get("text") or part.get("refusal"))

@@ -60,7 +60,11 @@ class _Item(_Strict):
     output: str = ""
     status: Any = None
     summary: Any = None
-    encrypted_content: Any = None
+    encrypted_content: str = ""
+
+    def __post_init__(self) -> None:
+        if self.type == "reasoning" and not self.encrypted_content:
+            raise ValueError("the provider keeps this item's text")
 
 
 class _Conversation(_Strict):

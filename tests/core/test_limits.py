@@ -334,6 +334,19 @@ def test_stored_context_counts_as_the_provider_reported_it(app, provider):
     assert stop.value.needed > 0.1
 
 
+def test_reasoning_that_is_sent_back_by_its_id_counts_as_the_provider_reported_it(app, provider):
+    item = {"type": "reasoning", "id": "rs_1", "summary": []}
+    reply = responses_reply(10, 40_000, [item])
+    reply.body["usage"]["output_tokens_details"] = {"reasoning_tokens": 39_000}
+    provider.script.append(reply)
+    with budget():
+        app.openai.responses.create(model="gpt-5", input="Think.")
+    history = [{"role": "user", "content": "Think."}, item]
+    with pytest.raises(ErrorMaxTokens) as stop, budget(max_total_tokens=30_000):
+        app.openai.responses.create(model="gpt-5", input=history, max_output_tokens=100)
+    assert 39_000 < stop.value.needed < 40_000
+
+
 def test_input_is_held_at_the_cache_write_rate(app, provider):
     system = [{"type": "text", "text": PROMPT * 20, "cache_control": {"type": "ephemeral"}}]
     with pytest.raises(ErrorBudget), budget(max_cost=0.074):

@@ -40,6 +40,7 @@ NOT_ONLY_TEXT = [
     (MESSAGES, [user([{"type": "tool_result", "content": [{"type": "image", "source": {"type": "url"}}]}])]),
     (MESSAGES, [user([TEXT | {"cache_control": {"type": "ephemeral", "ttl": "1h"}}])]),
     (RESPONSES, [{"type": "function_call_output", "output": [{"type": "input_image", "file_id": "a"}]}]),
+    (RESPONSES, [{"type": "reasoning", "id": "a", "summary": []}]),
     (RESPONSES, [{"type": "item_reference", "id": "a"}]),
     (CONVERSE, [user([{"image": {"source": {"s3Location": {"uri": "s3://a/b"}}}}])]),
 ]

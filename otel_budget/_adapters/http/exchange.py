@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import sys
-import traceback
 from collections.abc import Awaitable
 from contextvars import ContextVar
 from typing import Any, NoReturn
@@ -31,6 +29,7 @@ from otel_budget._formats.routes import may_have_route
 from otel_budget._formats.unpriced import UncountedSession
 from otel_budget._util.context import reset
 from otel_budget._util.faults import report_fault
+from otel_budget._util.sync import current_worker
 
 _RESULTS_APIS: dict[Api, Api] = {RESPONSES: STORED_RESPONSE, INTERACTIONS: STORED_INTERACTION}
 _OPENING_BRACE = ord("{")
@@ -93,7 +92,7 @@ class Exchange(UpperLayer):
     _edited: Edited | None = None  # the latest attempt, if it differs from the caller's request
     _given_to_client: Edited | None = None  # the same, when it was given to the client
     _signer: Any = None
-    _attempt: object = None  # the request that a lower layer has in flight
+    _attempt: object = None  # the request that a lower layer has in flight, or the task or thread that sends it
 
     def __init__(
         self, request: HttpRequest, destination: Destination, hint: SdkHint | None, sdk: SdkCall | None
@@ -164,7 +163,7 @@ class Exchange(UpperLayer):
 
     async def send_admitted(self, send: Any, native: object) -> Any:
         request = self._request
-        self._attempt = native
+        self._attempt = current_worker()  # cheaper than to set `_ATTEMPT`, and every call comes this way
         try:
             response = await send(native) if request.is_async else send(native)
         except BaseException as error:
@@ -178,7 +177,7 @@ class Exchange(UpperLayer):
         return response
 
     def is_sending(self, request: HttpRequest) -> bool:
-        if self._attempt is not None and self._attempt is not _ATTEMPT.get() and not self._is_in_admitted():
+        if self._attempt is not None and self._attempt not in (_ATTEMPT.get(), current_worker()):
             return False  # a call holds for one attempt at a time, so a copy that is sent beside it is another call
         content, body = request.buffered_content(), None
         if content is None:
@@ -221,11 +220,6 @@ class Exchange(UpperLayer):
 
     async def read_body(self) -> None:
         self.body, self._content = await read_fields(self._request, self._destination)
-
-    def _is_in_admitted(self) -> bool:
-        """Whether this code runs inside `send_admitted`. That sets no context variable, since every call would pay."""
-        code, frames = self.send_admitted.__code__, traceback.walk_stack(sys._getframe())
-        return any(frame.f_code is code and frame.f_locals["self"] is self for frame, _ in frames)
 
     def _resume(self, sdk: SdkCall) -> Receiver | None:
         """Take up the call whose request the SDK is repeating, if this is such a request."""
