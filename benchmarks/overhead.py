@@ -3,7 +3,8 @@
 Each tracer has a process of its own, and the processes take turns at each case, round after round. In each, a few
 calls with the tracer alternate with a few without. Its cost is the median, over the rounds, of the difference.
 
-Work that a tracer puts off until metrics are collected is part of its cost. The last column leaves it out.
+Work that a tracer puts off until metrics are collected is part of its cost. It is shown after a plus sign, and the
+last column leaves it out.
 
 Each case runs through the whole SDK over an in-memory transport, and again with the SDK stubbed out.
 """
