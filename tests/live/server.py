@@ -192,14 +192,17 @@ class _Responses(_Session):
 class _Gemini(_Session):
     text, is_hearing = 370, False
 
-    def send(self, **event):
-        self.socket.send(json.dumps(event).encode())  # in binary frames, as Google does
+    def send(self, *events):
+        """All at once, so that a client which closes on the first still gets the usage that follows it."""
+        with self.socket.send_context():
+            for event in events:
+                self.socket.protocol.send_binary(json.dumps(event).encode())  # as Google does
 
     def take(self, event):
         ((kind, body),) = event.items()
         if kind == "setup":
             self.maximum = body.get("generationConfig", {}).get("maxOutputTokens")
-            self.send(setupComplete={})
+            self.send({"setupComplete": {}})
         elif "audio" in body:
             chunk = base64.urlsafe_b64decode(body["audio"]["data"])
             self.audio += len(chunk) // 1000 * any(chunk)
@@ -218,16 +221,17 @@ class _Gemini(_Session):
             "promptTokensDetails": [{"modality": "AUDIO", "tokenCount": counts[1]}],
             "responseTokensDetails": [{"modality": "AUDIO", "tokenCount": counts[4]}],
         }
+        turn = {"modelTurn": {"parts": [{"inlineData": {"mimeType": "audio/pcm;rate=24000", "data": audio(0.1)}}]}}
+        output = [{"serverContent": turn}]
         if self.server.calls_tools:
-            self.send(toolCall={"functionCalls": [{"id": "1", "name": "look", "args": {}}]})
-        else:
-            part = {"inlineData": {"mimeType": "audio/pcm;rate=24000", "data": audio(0.1)}}
-            if self.server.searches:
-                grounding = {"webSearchQueries": self.server.searches}
-                self.send(serverContent={"modelTurn": {"parts": [part]}, "groundingMetadata": grounding})
-            self.send(serverContent={"modelTurn": {"parts": [part]}})
-        time.sleep(self.server.latency)
+            output = [{"toolCall": {"functionCalls": [{"id": "1", "name": "look", "args": {}}]}}]
+        elif self.server.searches:
+            grounding = {"groundingMetadata": {"webSearchQueries": self.server.searches}}
+            output.insert(0, {"serverContent": turn | grounding})
+        if self.server.latency:
+            self.send(*output)
+            output = []
+            time.sleep(self.server.latency)
         end, usage = {"serverContent": {"turnComplete": True}}, {"usageMetadata": usage}
         order = {"with the end": [end | usage], "before": [usage, end], "after": [end, usage], "never": []}
-        for event in order[self.server.usage_comes]:
-            self.send(**event)
+        self.send(*output, *order[self.server.usage_comes])
