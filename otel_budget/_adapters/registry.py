@@ -109,7 +109,7 @@ def stop_hooking() -> None:
 
 def require_hooks() -> None:
     """Raise if an SDK could not be hooked, since under a limit its calls would pass uncounted."""
-    for name, trouble in outcomes.items():
+    for name, trouble in outcomes.copy().items():  # another thread may be importing an SDK
         if trouble is not None and name not in state.settings.skip_sdks:
             raise ErrorAgent(
                 f"The limits cannot bind: {name} could not be hooked ({trouble})."

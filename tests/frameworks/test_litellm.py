@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import threading
 import time
 
 import aiohttp
@@ -273,3 +274,29 @@ for _ in range(2):
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=110)
     assert "ErrorMaxTurns" in done.stderr
     assert provider.bill.requests == 1
+
+
+def test_it_is_hooked_while_its_own_threads_load_more_of_it(provider, telemetry):
+    """litellm's logging threads import modules on first use, and each of those adds a name to the package."""
+    done, interval, names = threading.Event(), sys.getswitchinterval(), []
+
+    def load():
+        while not done.is_set():
+            names.append(f"_loaded_{len(names)}")
+            setattr(litellm, names[-1], None)
+            time.sleep(0)
+
+    otel_budget.uninstrument()
+    loader = threading.Thread(target=load)
+    sys.setswitchinterval(1e-5)
+    loader.start()
+    try:
+        telemetry.instrument(max_turns=0)
+    finally:
+        done.set()
+        loader.join()
+        sys.setswitchinterval(interval)
+        for name in names:
+            delattr(litellm, name)
+    with pytest.raises(ErrorMaxTurns):
+        completion(model="openai/gpt-4o", messages=MESSAGES, api_key="dummy", api_base=f"{provider.url}/v1")

@@ -30,7 +30,7 @@ _SDKS = {
 def install(_module_name: str) -> None:
     """Hook gRPC's own callables, which covers clients that already exist."""
     for module in map(importlib.import_module, ("grpc._channel", "grpc.aio._channel")):
-        kinds = [kind for name, kind in vars(module).items() if re.search("(Unary|Stream)MultiCallable$", name)]
+        kinds = [kind for name, kind in vars(module).copy().items() if re.search("(Unary|Stream)MultiCallable$", name)]
         if not kinds:
             raise AttributeError(f"the callables in {module.__name__} are not where they used to be")
         for kind in kinds:

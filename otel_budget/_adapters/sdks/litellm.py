@@ -71,9 +71,9 @@ def install(module_name: str) -> None:
     if hasattr(requests, "_rust_responses_websocket_enabled"):
         patch(requests, "_rust_responses_websocket_enabled", _connect_through_python)
     mapper = module("litellm_core_utils.exception_mapping_utils").exception_type
-    for name, user in list(sys.modules.items()):  # each has imported it by name
+    for name, user in sys.modules.copy().items():  # each has imported it by name, and other threads may import more
         if name.partition(".")[0] == module_name:
-            for alias in [alias for alias, value in vars(user).items() if value is mapper]:
+            for alias in [alias for alias, value in vars(user).copy().items() if value is mapper]:
                 patch(user, alias, _keep_our_error)
     if f"{module_name}.rust_bridge.runtime" in sys.modules:
         patch(module("rust_bridge.host.http_transport"), "sends_through_python", _send_through_python)
