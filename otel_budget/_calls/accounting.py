@@ -158,7 +158,7 @@ def note_stop(
 
 
 def _add_refusal_span(scope: Scope, error: ErrorAgent, parent: Span, model: str, attributes: dict[str, Any]) -> None:
-    attributes |= {"otel_budget.refused": True, names.ERROR_TYPE: type(error).__name__, names.REQUEST_MODEL: model}
+    attributes |= {names.REFUSED: True, names.ERROR_TYPE: type(error).__name__, names.REQUEST_MODEL: model}
     if scope.name:
         attributes[names.RUN_NAME] = scope.name
     span = state.providers.tracer().start_span(

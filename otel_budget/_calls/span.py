@@ -32,7 +32,6 @@ from otel_budget._usage import LineItem, Tokens
 from otel_budget._util.faults import guard, report_fault
 from otel_budget._util.money import to_usd
 
-_MAX_TOKENS = "gen_ai.request.max_tokens"
 _CLIENT = SpanKind.CLIENT
 
 
@@ -77,15 +76,15 @@ class CallSpan(Struct):
             if admission.prediction is not None:
                 attributes |= admission.prediction.attributes()
             if maximum := admission.maximum or (request.lowerable and request.max_output):
-                attributes[_MAX_TOKENS] = maximum
+                attributes[names.MAX_TOKENS] = maximum
             if admission.asked_model:
                 attributes["otel_budget.fallback.from_model"] = admission.asked_model
             if not (is_turn and sizing.api.turns):
                 attributes[names.IS_TURN] = False
             if request.stream:
-                attributes["gen_ai.request.stream"] = True
+                attributes[names.STREAM] = True
             if request.choices != 1:
-                attributes["gen_ai.request.choice.count"] = request.choices
+                attributes[names.CHOICE_COUNT] = request.choices
             if self._scope.name:
                 attributes[names.RUN_NAME] = self._scope.name
             name = f"{operation} {request.model}" if request.model else operation
@@ -142,45 +141,53 @@ class CallSpan(Struct):
         error: BaseException | None,
     ) -> None:
         """Record how the call ended, in the span and in the metrics, and end the span."""
-        sizing, reply, span = admission.sizing, answer.reply, self.span
         try:
             try:
-                if error is not None and isinstance(error, GeneratorExit):
-                    error = None
-                error = answer.stop or error
-                error_type = type(error).__qualname__ if error is not None else reply.error
-                seconds = perf_counter() - self._began
-                first_output = None if answer.first_output_at is None else answer.first_output_at - self._began
-                if admission.waited or admission.lowered_by or admission.turn or self._resends or self._retry_cost:
-                    self._record_limits_and_retries(admission)
-                if span.is_recording() or self.captured is not None:
-                    attributes = ending_attributes(reply, charges, tools, error_type, answer.stop)
-                    if answer.streamed and not reply.finish_reasons and not reply.final:
-                        attributes[names.FINISH_REASONS] = ("error",)
-                    if first_output is not None:
-                        attributes["gen_ai.response.time_to_first_chunk"] = first_output
-                    if sizing.endpoint.provider == "openai":
-                        add_openai_attributes(attributes, sizing, reply)
-                    if self._describe_prompt is not None:
-                        attributes[names.PROMPT] = self._describe_prompt(sizing, reply, charges)
-                    span.set_attributes(attributes)
-                    if self.captured is not None:
-                        _add_content(span, sizing, reply, self.captured, attributes)
-                    if self._scope.attributes:
-                        add_run_attributes(span, self._scope.attributes)
-                    if error_type:
-                        set_failed(span, error, self.captured is not None)
-                if (metrics := state.providers.metrics()) is not None:
-                    priced = not charges[0].unpriced if charges else sizing.rates() is not None
-                    kind = sizing.api, sizing.endpoint, sizing.request.model, reply.model, error_type, priced
-                    exemplar = None
-                    if seconds > metrics.slowest:  # keeping every span of a batch alive would cost too much
-                        metrics.slowest, exemplar = seconds, self.context
-                    metrics.enqueue(record_calls, kind, (seconds, first_output, charges, exemplar))
+                self._record(admission, answer, charges, tools, error)
             finally:
-                span.end()
+                self.span.end()
         except Exception as fault:
             report_fault("recording a call", fault)
+
+    def _record(
+        self,
+        admission: Admission,
+        answer: Answer,
+        charges: Sequence[LineItem],
+        tools: Sequence[str],
+        error: BaseException | None,
+    ) -> None:
+        sizing, reply, span = admission.sizing, answer.reply, self.span
+        error = answer.stop or (None if isinstance(error, GeneratorExit) else error)
+        error_type = type(error).__qualname__ if error is not None else reply.error
+        seconds = perf_counter() - self._began
+        first_output = None if answer.first_output_at is None else answer.first_output_at - self._began
+        if admission.waited or admission.lowered_by or admission.turn or self._resends or self._retry_cost:
+            self._record_limits_and_retries(admission)
+        if span.is_recording() or self.captured is not None:
+            attributes = ending_attributes(reply, charges, tools, error_type, answer.stop)
+            if answer.streamed and not reply.finish_reasons and not reply.final:
+                attributes[names.FINISH_REASONS] = ("error",)
+            if first_output is not None:
+                attributes["gen_ai.response.time_to_first_chunk"] = first_output
+            if sizing.endpoint.provider == "openai":
+                add_openai_attributes(attributes, sizing, reply)
+            if self._describe_prompt is not None:
+                attributes[names.PROMPT] = self._describe_prompt(sizing, reply, charges)
+            span.set_attributes(attributes)
+            if self.captured is not None:
+                _add_content(span, sizing, reply, self.captured, attributes)
+            if self._scope.attributes:
+                add_run_attributes(span, self._scope.attributes)
+            if error_type:
+                set_failed(span, error, self.captured is not None)
+        if (metrics := state.providers.metrics()) is not None:
+            priced = not charges[0].unpriced if charges else sizing.rates() is not None
+            kind = sizing.api, sizing.endpoint, sizing.request.model, reply.model, error_type, priced
+            exemplar = None
+            if seconds > metrics.slowest:  # keeping every span of a batch alive would cost too much
+                metrics.slowest, exemplar = seconds, self.context
+            metrics.enqueue(record_calls, kind, (seconds, first_output, charges, exemplar))
 
     def _record_limits_and_retries(self, admission: Admission) -> None:
         attributes: dict[str, Any] = {}
@@ -193,7 +200,7 @@ class CallSpan(Struct):
             attributes[names.WRAPPED_UP] = True
         request = admission.sizing.request
         if maximum := admission.maximum or (request.lowerable and request.max_output):
-            attributes[_MAX_TOKENS] = maximum
+            attributes[names.MAX_TOKENS] = maximum
         if self._retry_cost:
             attributes[names.RETRIES], attributes[names.RETRY_COST] = self._retries, to_usd(self._retry_cost)
         self.span.set_attributes(attributes)
@@ -220,7 +227,7 @@ def ending_attributes(
     if reply.finish_reasons:
         attributes[names.FINISH_REASONS] = reply.finish_reasons
     if tools:
-        attributes["otel_budget.tools"] = tools
+        attributes[names.TOOLS] = tools
     if error_type:
         attributes[names.ERROR_TYPE] = error_type
     if stop is not None:

@@ -15,7 +15,6 @@ from otel_budget._telemetry.trace_files.decoding import resource_attributes
 from otel_budget._telemetry.trace_files.span_group import SpanGroup, as_texts
 
 _TRUE = True, "true", "True", "1"  # a trip through Zipkin turns every value into a string
-_ESTIMATED = "otel_budget.usage.estimated"
 
 
 class _Numbers(msgspec.Struct):
@@ -62,8 +61,8 @@ _CALL_FIELDS: _Fields = {
     names.CACHE_READ_TOKENS: ("cache_read_tokens", _counts),
     names.CACHE_WRITE_TOKENS: ("cache_write_tokens", _counts),
     names.REASONING_TOKENS: ("reasoning_tokens", _counts),
-    "otel_budget.cost.cache_savings": ("cache_savings", _signed_nanos),
-    _ESTIMATED: ("estimated", _flags),
+    names.CACHE_SAVINGS: ("cache_savings", _signed_nanos),
+    names.ESTIMATED: ("estimated", _flags),
     names.UNPRICED: ("unpriced", _flags),
     names.WAIT: ("wait", _nanos),
     names.LOWERED: ("lowered", _flags),
@@ -71,7 +70,7 @@ _CALL_FIELDS: _Fields = {
     names.RESEND_COST: ("resend_cost", _nanos),
     names.RETRIES: ("retries", _counts),
     names.RETRY_COST: ("retry_cost", _nanos),
-    "gen_ai.request.stream": ("streamed", _flags),
+    names.STREAM: ("streamed", _flags),
     names.AGENT_NAME: ("agent", as_texts),
 }
 # Other tracers have their own names for the token counts. The first name in each list is read last, so it wins.
@@ -83,13 +82,13 @@ _ESTIMATE_FIELDS: _Fields = {
     names.ESTIMATE_INPUT_COST: ("likely_input_cost", _nanos),
     names.ESTIMATE_SEEN_TOKENS: ("seen_output_tokens", _counts),
     names.ESTIMATE_TOKEN_COST: ("output_token_cost", _exact_nanos),
-    "gen_ai.request.max_tokens": ("max_tokens", _counts),
-    "gen_ai.request.choice.count": ("choices", _counts),
+    names.MAX_TOKENS: ("max_tokens", _counts),
+    names.CHOICE_COUNT: ("choices", _counts),
     "server.address": ("host", as_texts),
 }
 _RUN_FIELDS: _Fields = {
     names.RUN_COST: ("run_cost", _nanos),
-    "otel_budget.run.model_calls": ("run_turns", _counts),
+    names.RUN_TURNS: ("run_turns", _counts),
     "otel_budget.limit.max_cost": ("max_cost", _nanos),
     names.STOPPED_BY: ("stopped_by", as_texts),
 }
@@ -151,7 +150,7 @@ def detail_column(spans: SpanGroup) -> list[str]:
     """Return, as JSON, what is shown of each span only when the report is of one run."""
     details: Columns = {
         "operation": [text or None for text in spans.texts(names.OPERATION)],
-        "tools": _lists(spans, "otel_budget.tools"),
+        "tools": _lists(spans, names.TOOLS),
         "finish_reasons": _lists(spans, names.FINISH_REASONS),
         "stopped_by": [text or None for text in spans.texts(names.STOPPED_BY)],
         "agent": [text or None for text in spans.texts(names.AGENT_NAME)],

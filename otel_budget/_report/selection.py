@@ -18,9 +18,8 @@ from otel_budget._telemetry.trace_files.decoding import resource_attributes
 from otel_budget._telemetry.trace_files.span_group import SpanGroup, as_texts
 
 _CLIENT, _FAILED = (3, "3", "SPAN_KIND_CLIENT"), (2, "2", "STATUS_CODE_ERROR")
-_REFUSED = "otel_budget.refused"
 # Groups are split until their spans agree in these attributes, so that the first span can speak for all.
-_DECIDING = names.OPERATION, names.COST_SOURCE, names.UNPRICED, names.DRY_RUN, _REFUSED
+_DECIDING = names.OPERATION, names.COST_SOURCE, names.UNPRICED, names.DRY_RUN, names.REFUSED
 
 
 @dataclass(frozen=True)
@@ -81,7 +80,7 @@ def _by_kind(group: SpanGroup) -> Iterator[tuple[Kind | None, SpanGroup]]:
 
 
 def _kind(spans: SpanGroup) -> Kind | None:
-    if is_true(spans, _REFUSED):
+    if is_true(spans, names.REFUSED):
         return Kind.WARNING if is_true(spans, names.DRY_RUN) else Kind.REFUSAL
     ours, client = spans.scope == names.SCOPE, spans.spans[0].kind in _CLIENT
     is_tool = spans.first(names.OPERATION) == "execute_tool"

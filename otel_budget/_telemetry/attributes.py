@@ -31,9 +31,9 @@ def cost_attributes(charges: Sequence[LineItem]) -> dict[str, Any]:
         if charge.unpriced:
             attributes[names.UNPRICED] = True
         if charge.estimated:
-            attributes["otel_budget.usage.estimated"] = True
+            attributes[names.ESTIMATED] = True
     if savings:
-        attributes["otel_budget.cost.cache_savings"] = to_usd(savings)
+        attributes[names.CACHE_SAVINGS] = to_usd(savings)
     return attributes
 
 
@@ -61,7 +61,7 @@ def run_attributes(budget: Budget) -> dict[str, Any]:
         names.RUN_COST: to_usd(budget.cost),
         "otel_budget.run.input_tokens": budget.input_tokens,
         "otel_budget.run.output_tokens": budget.output_tokens,
-        "otel_budget.run.model_calls": budget.turns,
+        names.RUN_TURNS: budget.turns,
     }
     for setting, _, limit in budget.usage_and_limits():
         attributes[f"otel_budget.limit.{setting}"] = to_usd(limit) if setting == "max_cost" else limit

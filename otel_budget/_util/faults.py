@@ -28,7 +28,7 @@ class guard(Struct, gc=False):
         pass
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> bool:
-        if error is None or not isinstance(error, Exception):
+        if not isinstance(error, Exception):
             return False
         report_fault(self.doing, error)
         return True
