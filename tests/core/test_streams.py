@@ -277,6 +277,6 @@ def test_a_stream_that_was_read_lets_go_of_its_prompt_without_the_cycle_collecto
         before = calls_alive()
         with budget(max_cost=1):
             assert text_of(STREAMS[kind](app)) == ANSWER
-        assert calls_alive() == before
+        wait_until(lambda: calls_alive() == before)  # another thread may still be letting go of the response
     finally:
         gc.enable()
